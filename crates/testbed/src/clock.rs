@@ -1,0 +1,68 @@
+//! A wall clock that a test can move, through libfaketime.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+
+use crate::dir::{self, Dir};
+use crate::program;
+
+/// A wall clock at an offset from the real one. Monotonic clocks are left alone.
+///
+/// Give it to a server's builder, or [`apply`](Self::apply) it to any command. Clones are the
+/// same clock, and a change takes effect at once in running processes.
+#[derive(Clone, Debug)]
+pub struct Clock(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    dir: Dir,
+    offset: Mutex<f64>,
+}
+
+impl Clock {
+    /// A clock that is `seconds` ahead, or behind if negative.
+    pub fn offset_by(seconds: f64) -> Self {
+        let dir = Dir::new();
+        // Some servers run as another user.
+        fs::set_permissions(dir.join(""), Permissions::from_mode(0o755))
+            .expect("open up the clock");
+        let clock = Self(Arc::new(Shared {
+            dir,
+            offset: Mutex::new(0.0),
+        }));
+        clock.step(seconds);
+        clock
+    }
+
+    /// Jumps `seconds` ahead, or back if negative.
+    pub fn step(&self, seconds: f64) {
+        let mut offset = self.0.offset.lock().unwrap();
+        *offset += seconds;
+        // By renaming, so that no reader sees half a file.
+        let next = self.0.dir.join("next");
+        dir::write(&next, format!("{:+.6}\n", *offset));
+        fs::set_permissions(&next, Permissions::from_mode(0o644)).expect("open up the clock");
+        fs::rename(next, self.0.dir.join("offset")).expect("set the clock");
+    }
+
+    /// How many seconds the clock is ahead.
+    pub fn offset(&self) -> f64 {
+        *self.0.offset.lock().unwrap()
+    }
+
+    /// Makes a dynamically linked program read this clock.
+    pub fn apply(&self, command: &mut Command) {
+        let library = program::under_any("/usr/lib", "faketime/libfaketimeMT.so.1")
+            .pop()
+            .unwrap_or_else(|| program::missing("libfaketime".as_ref(), "faketime"));
+        command
+            // jemalloc reads the clock while it starts, and libfaketime allocates while it
+            // starts: a deadlock. Naming libc here puts its allocator ahead of jemalloc.
+            .env("LD_PRELOAD", format!("{} libc.so.6", library.display()))
+            .env("FAKETIME_TIMESTAMP_FILE", self.0.dir.join("offset"))
+            .env("FAKETIME_NO_CACHE", "1")
+            .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    }
+}

@@ -1,0 +1,30 @@
+//! Temporary directories that do not outlive the test process.
+
+use std::path::{Path, PathBuf};
+
+use crate::program::Janitor;
+
+#[derive(Debug)]
+pub(crate) struct Dir {
+    path: PathBuf,
+    _janitor: Janitor,
+}
+
+impl Dir {
+    pub(crate) fn new() -> Self {
+        let dir = tempfile::Builder::new().prefix("fencelock-test-").tempdir();
+        let path = dir.expect("create a temporary directory").keep();
+        // A server that is being stopped at the same moment may still add a file.
+        let _janitor = Janitor::new(r#"rm -rf "$1" || { sleep 2; rm -rf "$1"; }"#, &path);
+        Self { path, _janitor }
+    }
+
+    pub(crate) fn join(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.path.join(name)
+    }
+}
+
+pub(crate) fn write(path: &Path, contents: impl AsRef<[u8]>) {
+    std::fs::write(path, contents)
+        .unwrap_or_else(|error| panic!("write {}: {error}", path.display()));
+}
