@@ -1,7 +1,6 @@
 //! A wall clock that a test can move, through libfaketime.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
@@ -24,12 +23,8 @@ struct Shared {
 impl Clock {
     /// A clock that is `seconds` ahead, or behind if negative.
     pub fn offset_by(seconds: f64) -> Self {
-        let dir = Dir::new();
-        // Some servers run as another user.
-        fs::set_permissions(dir.join(""), Permissions::from_mode(0o755))
-            .expect("open up the clock");
         let clock = Self(Arc::new(Shared {
-            dir,
+            dir: Dir::new(),
             offset: Mutex::new(0.0),
         }));
         clock.step(seconds);
@@ -43,7 +38,7 @@ impl Clock {
         // By renaming, so that no reader sees half a file.
         let next = self.0.dir.join("next");
         dir::write(&next, format!("{:+.6}\n", *offset));
-        fs::set_permissions(&next, Permissions::from_mode(0o644)).expect("open up the clock");
+        dir::set_mode(&next, 0o644);
         fs::rename(next, self.0.dir.join("offset")).expect("set the clock");
     }
 

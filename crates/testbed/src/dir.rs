@@ -1,5 +1,7 @@
 //! Temporary directories that do not outlive the test process.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use crate::program::Janitor;
@@ -14,6 +16,8 @@ impl Dir {
     pub(crate) fn new() -> Self {
         let dir = tempfile::Builder::new().prefix("fencelock-test-").tempdir();
         let path = dir.expect("create a temporary directory").keep();
+        // Some servers run as another user.
+        set_mode(&path, 0o755);
         // A server that is being stopped at the same moment may still add a file.
         let _janitor = Janitor::new(r#"rm -rf "$1" || { sleep 2; rm -rf "$1"; }"#, &path);
         Self { path, _janitor }
@@ -25,6 +29,9 @@ impl Dir {
 }
 
 pub(crate) fn write(path: &Path, contents: impl AsRef<[u8]>) {
-    std::fs::write(path, contents)
-        .unwrap_or_else(|error| panic!("write {}: {error}", path.display()));
+    fs::write(path, contents).unwrap_or_else(|error| panic!("write {}: {error}", path.display()));
+}
+
+pub(crate) fn set_mode(path: &Path, mode: u32) {
+    fs::set_permissions(path, Permissions::from_mode(mode)).expect("set permissions");
 }

@@ -24,7 +24,9 @@ mod process;
 mod program;
 mod redis;
 mod relay;
+mod sql;
 mod wait;
+mod zookeeper;
 
 pub use self::redis::{Cluster, Migration, Redis, RedisBuilder, Sentinels, SentinelsBuilder};
 pub use certs::Certs;
@@ -32,4 +34,6 @@ pub use clock::Clock;
 pub use port::Port;
 pub use process::Process;
 pub use relay::{Direction, Relay};
+pub use sql::{Database, MariaDb, PgBouncer, Postgres, SqlBuilder};
 pub use wait::{PATIENCE, eventually, eventually_async};
+pub use zookeeper::{Ensemble, ZooKeeper};
