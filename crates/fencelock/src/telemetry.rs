@@ -1,0 +1,152 @@
+//! Metrics, through the `metrics` facade.
+//!
+//! Labels are the store's kind and the name's namespace, never the name. Handles are cached for
+//! each namespace, so that a lock costs one lookup, and with no recorder each metric costs a branch.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use metrics::{Counter, Gauge, Histogram, Label, counter, gauge, histogram};
+use parking_lot::Mutex;
+
+use crate::clock::Moment;
+use crate::{ErrorKind, Loss};
+
+const MAX_NAMESPACES: usize = 100;
+/// Handles are taken again after this long, to find a recorder that was installed late.
+const REFRESH: Duration = Duration::from_secs(1);
+
+/// The namespaces that this process has used as labels.
+static NAMESPACES: Mutex<BTreeSet<Arc<str>>> = Mutex::new(BTreeSet::new());
+
+/// `order` for `order:1001` and `lock:order:1001`. The last part of a name is never used.
+fn namespace(name: &str) -> &str {
+    match name.split_once(':') {
+        Some(("lock", rest)) => rest.split_once(':').map_or("lock", |(second, _)| second),
+        Some((first, _)) => first,
+        None => "none",
+    }
+}
+
+pub(crate) struct Telemetry {
+    store: &'static str,
+    cache: HashMap<Arc<str>, (Moment, Arc<Meters>)>,
+}
+
+impl Telemetry {
+    pub fn new(store: &'static str) -> Self {
+        Self { store, cache: HashMap::default() }
+    }
+
+    pub fn meters(&mut self, name: &str, now: Moment) -> Arc<Meters> {
+        let wanted = namespace(name);
+        let fresh = |(since, meters): &(Moment, Arc<Meters>)| {
+            (now - *since < REFRESH).then(|| meters.clone())
+        };
+        if let Some(meters) = self.cache.get(wanted).and_then(fresh) {
+            return meters;
+        }
+        let mut used = NAMESPACES.lock();
+        if used.len() < MAX_NAMESPACES {
+            used.insert(wanted.into());
+        }
+        let namespace = if used.contains(wanted) { wanted } else { "other" };
+        drop(used);
+        self.cache.get(namespace).and_then(fresh).unwrap_or_else(|| {
+            let meters = Arc::new(Meters::new(self.store, namespace));
+            self.cache.insert(namespace.into(), (now, meters.clone()));
+            meters
+        })
+    }
+}
+
+/// The metrics of one namespace. Rare ones are looked up when they happen.
+pub(crate) struct Meters {
+    labels: Vec<Label>,
+    granted: Counter,
+    pub wait: Histogram,
+    pub hold: Histogram,
+    pub hold_over_lease: Histogram,
+    pub left_at_renewal: Histogram,
+    pub left_at_release: Histogram,
+    pub lateness: Histogram,
+    pub wait_timeouts: Counter,
+    pub renewals: Counter,
+    pub renewal_failures: Counter,
+    pub release_failures: Counter,
+    pub releases_not_owner: Counter,
+    pub fence_rejections: Counter,
+    pub held: Gauge,
+    pub waiting: Gauge,
+}
+
+impl Meters {
+    fn new(store: &'static str, namespace: &str) -> Self {
+        let labels =
+            vec![Label::new("store", store), Label::new("namespace", namespace.to_owned())];
+        let counter = |name: &'static str| counter!(name, labels.clone());
+        let histogram = |name: &'static str| histogram!(name, labels.clone());
+        // An alert on a counter's increase misses its first event unless it starts at zero.
+        for loss in [Loss::Expired, Loss::Gone, Loss::Revoked, Loss::HoldLimit, Loss::Fenced] {
+            losses(&labels, loss).increment(0);
+        }
+        Self {
+            granted: acquisitions(&labels, "granted"),
+            wait: histogram("fencelock_wait_seconds"),
+            hold: histogram("fencelock_hold_seconds"),
+            hold_over_lease: histogram("fencelock_hold_over_lease_ratio"),
+            left_at_renewal: histogram("fencelock_lease_left_at_renewal_seconds"),
+            left_at_release: histogram("fencelock_lease_left_at_release_seconds"),
+            lateness: histogram("fencelock_watchdog_lateness_seconds"),
+            wait_timeouts: counter("fencelock_wait_timeouts_total"),
+            renewals: counter("fencelock_renewals_total"),
+            renewal_failures: counter("fencelock_renewal_failures_total"),
+            release_failures: counter("fencelock_release_failures_total"),
+            releases_not_owner: counter("fencelock_releases_not_owner_total"),
+            fence_rejections: counter("fencelock_fence_rejections_total"),
+            held: gauge!("fencelock_locks_held", labels.clone()),
+            waiting: gauge!("fencelock_tasks_waiting", labels.clone()),
+            labels,
+        }
+    }
+
+    pub fn granted(&self) {
+        self.granted.increment(1);
+    }
+
+    /// Counts a request that failed; with `None`, one that its caller dropped.
+    pub fn refused(&self, kind: Option<ErrorKind>) {
+        let outcome = match kind {
+            None => "cancelled",
+            Some(ErrorKind::Busy) => "busy",
+            Some(ErrorKind::Unavailable) => "unavailable",
+            Some(ErrorKind::Denied) => "denied",
+            Some(ErrorKind::UnsafeStore) => "unsafe_store",
+            Some(ErrorKind::Closed) => "closed",
+            Some(_) => "invalid",
+        };
+        acquisitions(&self.labels, outcome).increment(1);
+    }
+
+    pub fn lost(&self, loss: Loss) {
+        losses(&self.labels, loss).increment(1);
+    }
+}
+
+fn acquisitions(labels: &[Label], outcome: &'static str) -> Counter {
+    counter!("fencelock_acquisitions_total", [labels, &[Label::new("outcome", outcome)]].concat())
+}
+
+fn losses(labels: &[Label], loss: Loss) -> Counter {
+    let reason = match loss {
+        Loss::Expired => "expired",
+        Loss::Gone => "gone",
+        Loss::Revoked => "revoked",
+        Loss::HoldLimit => "hold_limit",
+        Loss::Fenced => "fenced",
+        Loss::Closed | Loss::Released => "closed",
+    };
+    counter!("fencelock_losses_total", [labels, &[Label::new("reason", reason)]].concat())
+}
