@@ -5,7 +5,9 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use crate::dir::{self, Dir};
-use crate::program;
+use crate::program::{self, Janitor};
+
+const OFFSET_FILE: &str = "FAKETIME_TIMESTAMP_FILE";
 
 /// A wall clock at an offset from the real one. Monotonic clocks are left alone.
 ///
@@ -56,8 +58,15 @@ impl Clock {
             // jemalloc reads the clock while it starts, and libfaketime allocates while it
             // starts: a deadlock. Naming libc here puts its allocator ahead of jemalloc.
             .env("LD_PRELOAD", format!("{} libc.so.6", library.display()))
-            .env("FAKETIME_TIMESTAMP_FILE", self.0.dir.join("offset"))
+            .env(OFFSET_FILE, self.0.dir.join("offset"))
             .env("FAKETIME_NO_CACHE", "1")
             .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
     }
+}
+
+/// Removes the shared memory that libfaketime leaves behind when its process is killed.
+pub(crate) fn janitor(command: &Command, pid: u32) -> Option<Janitor> {
+    let script = "rm -f /dev/shm/faketime_shm_$1 /dev/shm/sem.faketime_sem_$1";
+    let is_on_clock = command.get_envs().any(|(name, _)| name == OFFSET_FILE);
+    is_on_clock.then(|| Janitor::new(script, pid.to_string()))
 }

@@ -9,6 +9,7 @@ use std::{fmt, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::clock;
 use crate::dir::Dir;
 use crate::program::{self, Janitor};
 use crate::wait::{PATIENCE, eventually};
@@ -39,6 +40,7 @@ struct Running {
     child: Child,
     janitor: Option<Janitor>,
     paused: bool,
+    _clock_janitor: Option<Janitor>,
 }
 
 impl Process {
@@ -79,10 +81,12 @@ impl Process {
             self.recipe.stop_signal()
         );
         let janitor = Some(Janitor::new(&stop, child.id().to_string()));
+        let _clock_janitor = clock::janitor(&command, child.id());
         *self.running() = Some(Running {
             child,
             janitor,
             paused: false,
+            _clock_janitor,
         });
     }
 
