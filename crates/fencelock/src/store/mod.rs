@@ -5,6 +5,8 @@
 
 pub(crate) mod ledger;
 pub(crate) mod memory;
+#[cfg(feature = "sql")]
+mod sql;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -189,6 +191,8 @@ pub(crate) enum Renewal {
 pub(crate) fn open(mut address: Address, context: Context) -> Result<Arc<dyn Store>> {
     let store = match address.scheme.as_str() {
         "memory" => memory::open(&mut address, context)?,
+        #[cfg(feature = "sqlite")]
+        "sqlite" => sql::sqlite::open(&mut address, context)?,
         scheme => return Err(no_such_store(scheme)),
     };
     address.finish()?;

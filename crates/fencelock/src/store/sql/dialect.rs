@@ -1,0 +1,93 @@
+//! What differs from database to database.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+
+use super::Shared;
+use super::link::{Failure, Link, Output};
+use super::row::Change;
+use crate::Result;
+use crate::doctor::Finding;
+
+/// How long a client may keep rows locked while it is silent. MySQL counts in whole seconds.
+pub(super) const SILENCE: Duration = Duration::from_secs(1);
+
+/// The rows of `fencelock_tokens` on a server.
+pub(super) const TOKEN_SLOTS: u32 = 16;
+
+/// The pieces from which shared statements are made.
+pub(super) struct Words {
+    pub kind: &'static str,
+    /// Microseconds since 1970.
+    pub now: &'static str,
+    /// The `name` column in hexadecimal.
+    pub key: &'static str,
+    /// What stands before and after hexadecimal digits to make bytes of them.
+    pub bytes: (&'static str, &'static str),
+    /// A query for the table and column names of the lock tables, in the columns' order.
+    pub columns: &'static str,
+}
+
+impl Words {
+    pub fn bytes(&self, key: &str) -> String {
+        format!("{}{key}{}", self.bytes.0, self.bytes.1)
+    }
+
+    /// The start of a query for rows as [`Row::parse`](super::row::Row::parse) takes them.
+    pub fn select(&self) -> String {
+        format!("SELECT {}, version, token, written, ledger FROM", self.key)
+    }
+
+    /// A query for the rows of `keys`.
+    pub fn select_keys(&self, table: &str, keys: &[String]) -> String {
+        let names: Vec<_> = keys.iter().map(|key| self.bytes(key)).collect();
+        format!("{} {table} WHERE name IN ({}) ORDER BY name", self.select(), names.join(","))
+    }
+}
+
+/// What became of a list of changes.
+pub(super) struct Swapped {
+    pub applied: Vec<bool>,
+    /// The first token of each grant among them.
+    pub token: u64,
+}
+
+/// A finding, and the word of `?accept=` without which it makes the store be refused.
+pub(super) type Check = (Finding, Option<&'static str>);
+
+pub(super) trait Dialect: Send + Sync + 'static {
+    fn words(&self) -> &'static Words;
+
+    fn connect(&self) -> BoxFuture<'_, Result<Box<dyn Link>, Failure>>;
+
+    /// Statements that create the tables, and that any number of clients may run at once.
+    fn create(&self) -> String;
+
+    /// A query for the rows of `keys`. With `hold`, it opens a transaction that keeps them locked.
+    fn read(&self, keys: &[String], hold: bool) -> String;
+
+    /// Statements that apply `changes`, which are in byte order, and commit. With `held`, they end
+    /// the transaction of [`read`](Self::read), and there may be no changes.
+    fn swap(&self, changes: &[Change], held: bool) -> String;
+
+    /// Reads the output of [`swap`](Self::swap).
+    fn swapped(&self, changes: &[Change], held: bool, output: Output) -> Result<Swapped>;
+
+    /// Checks the server's version and settings.
+    fn check<'a>(&'a self, link: &'a mut dyn Link) -> BoxFuture<'a, Result<Vec<Check>, Failure>>;
+
+    /// Findings that cost too much to gather at every start.
+    fn examine<'a>(&'a self, _shared: &'a Shared) -> BoxFuture<'a, Vec<Finding>> {
+        Box::pin(async { Vec::new() })
+    }
+
+    /// Starts to pass on wake-ups, if the database has them. It is called whenever a name is busy.
+    fn listen(&self, _shared: &Arc<Shared>) {}
+
+    /// Whether wake-ups arrive at present.
+    fn is_listening(&self) -> bool {
+        false
+    }
+}
