@@ -191,6 +191,10 @@ pub(crate) enum Renewal {
 pub(crate) fn open(mut address: Address, context: Context) -> Result<Arc<dyn Store>> {
     let store = match address.scheme.as_str() {
         "memory" => memory::open(&mut address, context)?,
+        #[cfg(feature = "mysql")]
+        "mysql" | "mariadb" => sql::mysql::open(&mut address, context)?,
+        #[cfg(feature = "postgres")]
+        "postgres" | "postgresql" => sql::postgres::open(&mut address, context)?,
         #[cfg(feature = "sqlite")]
         "sqlite" => sql::sqlite::open(&mut address, context)?,
         scheme => return Err(no_such_store(scheme)),

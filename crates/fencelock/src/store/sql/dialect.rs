@@ -1,11 +1,9 @@
 //! What differs from database to database.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-use super::Shared;
 use super::link::{Failure, Link, Output};
 use super::row::Change;
 use crate::Result;
@@ -13,9 +11,6 @@ use crate::doctor::Finding;
 
 /// How long a client may keep rows locked while it is silent. MySQL counts in whole seconds.
 pub(super) const SILENCE: Duration = Duration::from_secs(1);
-
-/// The rows of `fencelock_tokens` on a server.
-pub(super) const TOKEN_SLOTS: u32 = 16;
 
 /// The pieces from which shared statements are made.
 pub(super) struct Words {
@@ -79,12 +74,12 @@ pub(super) trait Dialect: Send + Sync + 'static {
     fn check<'a>(&'a self, link: &'a mut dyn Link) -> BoxFuture<'a, Result<Vec<Check>, Failure>>;
 
     /// Findings that cost too much to gather at every start.
-    fn examine<'a>(&'a self, _shared: &'a Shared) -> BoxFuture<'a, Vec<Finding>> {
+    fn examine(&self) -> BoxFuture<'_, Vec<Finding>> {
         Box::pin(async { Vec::new() })
     }
 
     /// Starts to pass on wake-ups, if the database has them. It is called whenever a name is busy.
-    fn listen(&self, _shared: &Arc<Shared>) {}
+    fn listen(&self) {}
 
     /// Whether wake-ups arrive at present.
     fn is_listening(&self) -> bool {

@@ -16,6 +16,11 @@ pub(super) const NEVER: &str = "";
 
 /// One error for every hazard that is not accepted.
 pub(super) fn refuse(checks: Vec<Check>, accepted: &[String]) -> Result<()> {
+    // In a failover it is so for a moment only.
+    if let Some((finding, _)) = checks.iter().find(|(it, why)| it.check == "role" && why.is_some())
+    {
+        return Err(Error::unavailable(&finding.detail));
+    }
     let refusal = |(finding, hazard): Check| {
         let hazard = hazard.filter(|hazard| !accepted.iter().any(|word| word == hazard))?;
         let way_out = match hazard {
@@ -36,7 +41,7 @@ pub(super) async fn diagnose(shared: &Shared) -> Vec<Finding> {
     let examined = async {
         let mut link = shared.connect().await?;
         examine(shared, &mut *link, &mut findings).await?;
-        findings.extend(shared.dialect.examine(shared).await);
+        findings.extend(shared.dialect.examine().await);
         Ok(())
     };
     match shared.within(START, examined).await {

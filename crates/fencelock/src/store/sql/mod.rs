@@ -11,11 +11,19 @@ mod dialect;
 mod findings;
 mod job;
 mod link;
+#[cfg(feature = "postgres")]
+mod listener;
+#[cfg(feature = "mysql")]
+pub(super) mod mysql;
 mod pool;
+#[cfg(feature = "postgres")]
+pub(super) mod postgres;
 mod row;
 mod schema;
 #[cfg(any(feature = "mysql", feature = "sqlite"))]
 mod script;
+#[cfg(any(feature = "mysql", feature = "postgres"))]
+mod server;
 mod settle;
 #[cfg(feature = "sqlite")]
 pub(super) mod sqlite;
@@ -206,7 +214,7 @@ impl Store for SqlStore {
                 let answer = outcome.and_then(|it| it.answer.take().ok_or_else(garbled)?);
                 match answer {
                     Ok(Answer::Busy { place, .. }) if place.rank.is_some() => {
-                        self.shared.dialect.listen(&self.shared);
+                        self.shared.dialect.listen();
                     }
                     Ok(Answer::Granted { .. }) => self.sweep_if_due(),
                     _ => {}
