@@ -43,6 +43,8 @@ mod clock;
 pub mod doctor;
 mod engine;
 mod error;
+#[cfg(any(feature = "redis", feature = "sql"))]
+pub mod fence;
 mod guard;
 mod lead;
 mod name;
@@ -59,7 +61,13 @@ pub use error::{Error, ErrorKind, Loss, Result};
 pub use guard::{Guard, Held};
 pub use lead::Leaders;
 pub use owner::Owner;
+/// The Redis client whose connections the fence takes.
+#[cfg(feature = "redis")]
+pub use redis;
 pub use request::Request;
+/// The SQL toolkit whose pools the fence takes.
+#[cfg(feature = "sql")]
+pub use sqlx;
 pub use status::{Holder, Revoke, Status};
 pub use store::memory::MemoryStore;
 pub use token::Token;

@@ -6,7 +6,7 @@
 pub(crate) mod ledger;
 pub(crate) mod memory;
 #[cfg(feature = "sql")]
-mod sql;
+pub(crate) mod sql;
 
 use std::sync::Arc;
 use std::time::Duration;

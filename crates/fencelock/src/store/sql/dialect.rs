@@ -6,41 +6,12 @@ use futures_util::future::BoxFuture;
 
 use super::link::{Failure, Link, Output};
 use super::row::Change;
+use super::words::Words;
 use crate::Result;
 use crate::doctor::Finding;
 
 /// How long a client may keep rows locked while it is silent. MySQL counts in whole seconds.
 pub(super) const SILENCE: Duration = Duration::from_secs(1);
-
-/// The pieces from which shared statements are made.
-pub(super) struct Words {
-    pub kind: &'static str,
-    /// Microseconds since 1970.
-    pub now: &'static str,
-    /// The `name` column in hexadecimal.
-    pub key: &'static str,
-    /// What stands before and after hexadecimal digits to make bytes of them.
-    pub bytes: (&'static str, &'static str),
-    /// A query for the table and column names of the lock tables, in the columns' order.
-    pub columns: &'static str,
-}
-
-impl Words {
-    pub fn bytes(&self, key: &str) -> String {
-        format!("{}{key}{}", self.bytes.0, self.bytes.1)
-    }
-
-    /// The start of a query for rows as [`Row::parse`](super::row::Row::parse) takes them.
-    pub fn select(&self) -> String {
-        format!("SELECT {}, version, token, written, ledger FROM", self.key)
-    }
-
-    /// A query for the rows of `keys`.
-    pub fn select_keys(&self, table: &str, keys: &[String]) -> String {
-        let names: Vec<_> = keys.iter().map(|key| self.bytes(key)).collect();
-        format!("{} {table} WHERE name IN ({}) ORDER BY name", self.select(), names.join(","))
-    }
-}
 
 /// What became of a list of changes.
 pub(super) struct Swapped {

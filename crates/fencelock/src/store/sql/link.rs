@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 /// What all the statements of one call gave.
 #[derive(Debug, Default)]
-pub(super) struct Output {
+pub(crate) struct Output {
     /// NULL is the empty string.
     pub rows: Vec<Vec<String>>,
     /// The rows that the last statement changed.
@@ -58,7 +58,7 @@ pub(super) trait Link: Send {
     fn run(&mut self, statements: String) -> BoxFuture<'_, Result<Output, Failure>>;
 }
 
-pub(super) async fn run<DB: Database>(
+pub(crate) async fn run<DB: Database>(
     connection: &mut DB::Connection,
     statements: String,
     affected: fn(&DB::QueryResult) -> u64,

@@ -10,7 +10,7 @@
 mod dialect;
 mod findings;
 mod job;
-mod link;
+pub(crate) mod link;
 #[cfg(feature = "postgres")]
 mod listener;
 #[cfg(feature = "mysql")]
@@ -27,6 +27,7 @@ mod server;
 mod settle;
 #[cfg(feature = "sqlite")]
 pub(super) mod sqlite;
+pub(crate) mod words;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

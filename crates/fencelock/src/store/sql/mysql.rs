@@ -6,12 +6,13 @@ use futures_util::future::BoxFuture;
 use sqlx::mysql::{MySqlConnectOptions, MySqlDatabaseError, MySqlQueryResult, MySqlSslMode};
 use sqlx::{ConnectOptions, MySql, MySqlConnection};
 
-use super::dialect::{Check, Dialect, SILENCE, Swapped, Words};
+use super::dialect::{Check, Dialect, SILENCE, Swapped};
 use super::findings::{FORGETS, NEVER};
 use super::link::{self, Failure, Link, Output, garbled};
 use super::row::Change;
 use super::script::{self, Script};
 use super::server::{self, Durability, Meaning, Server, Tls};
+use super::words::{MYSQL as WORDS, Words};
 use crate::address::{self, Address};
 use crate::doctor::Finding;
 use crate::store::{Context, Store};
@@ -21,17 +22,6 @@ use crate::{ErrorKind, Result};
 const TOKEN_SLOTS: u32 = 16;
 /// Lets a connection idle again, for longer than the pool keeps it.
 const AT_EASE: &str = "SET wait_timeout = 600, net_write_timeout = 60";
-
-const WORDS: Words = Words {
-    kind: "mysql",
-    now: "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
-    key: "HEX(name)",
-    bytes: ("x'", "'"),
-    columns: "SELECT table_name, column_name FROM information_schema.columns \
-              WHERE table_schema = DATABASE() \
-              AND table_name IN ('fencelock_format', 'fencelock_locks', 'fencelock_tokens') \
-              ORDER BY ordinal_position",
-};
 
 /// A scan, which the optimiser prefers on a small table, would wait for other names' rows.
 const TABLE: &str = "fencelock_locks FORCE INDEX (PRIMARY)";

@@ -7,26 +7,16 @@ use futures_util::future::BoxFuture;
 use sqlx::postgres::{PgConnectOptions, PgQueryResult, PgSslMode};
 use sqlx::{ConnectOptions, PgConnection, Postgres};
 
-use super::dialect::{Check, Dialect, SILENCE, Swapped, Words};
+use super::dialect::{Check, Dialect, SILENCE, Swapped};
 use super::link::{self, Failure, Link, Output, garbled};
 use super::listener::{self, Listener};
 use super::row::Change;
 use super::server::{self, Durability, Meaning, Server, Tls};
+use super::words::{POSTGRES as WORDS, Words};
 use crate::Result;
 use crate::address::Address;
 use crate::doctor::Finding;
 use crate::store::{Context, Store};
-
-const WORDS: Words = Words {
-    kind: "postgres",
-    now: "(date_part('epoch', clock_timestamp()) * 1000000)::bigint",
-    key: "encode(name, 'hex')",
-    bytes: ("decode('", "', 'hex')"),
-    columns: "SELECT relname, attname FROM pg_class c JOIN pg_attribute ON attrelid = c.oid \
-              WHERE c.oid IN (to_regclass('fencelock_format'), to_regclass('fencelock_locks'), \
-                              to_regclass('fencelock_tokens')) \
-              AND attnum > 0 AND NOT attisdropped ORDER BY attnum",
-};
 
 /// A user without `pg_monitor` sees each sender's name and slot, but not its state.
 const SETTINGS: &str = "SELECT current_setting('server_version_num'), \

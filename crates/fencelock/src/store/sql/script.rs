@@ -3,9 +3,10 @@
 
 use std::collections::HashMap;
 
-use super::dialect::{Swapped, Words};
+use super::dialect::Swapped;
 use super::link::{Output, garbled};
 use super::row::{ABSENT, Change};
+use super::words::Words;
 use crate::Result;
 
 pub(super) struct Script {

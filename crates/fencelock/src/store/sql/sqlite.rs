@@ -10,24 +10,16 @@ use futures_util::future::BoxFuture;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteQueryResult};
 use sqlx::{ConnectOptions, Sqlite, SqliteConnection};
 
-use super::dialect::{Check, Dialect, Swapped, Words};
+use super::dialect::{Check, Dialect, Swapped};
 use super::findings::{FORGETS, NEVER};
 use super::link::{self, Failure, Link, Output};
 use super::row::Change;
 use super::script::{self, Script};
+use super::words::{SQLITE as WORDS, Words};
 use crate::address::{self, Address};
 use crate::doctor::Finding;
 use crate::store::{Context, Store};
 use crate::{Error, Result};
-
-const WORDS: Words = Words {
-    kind: "sqlite",
-    now: "(CAST(round(unixepoch('subsec') * 1000) AS INTEGER) * 1000)",
-    key: "hex(name)",
-    bytes: ("x'", "'"),
-    columns: "SELECT lower(t.name), c.name FROM sqlite_master t, pragma_table_info(t.name) c \
-              WHERE t.name LIKE 'fencelock%' ORDER BY c.cid",
-};
 
 const SCRIPT: Script = Script {
     words: &WORDS,
