@@ -5,7 +5,7 @@
 //! let guard = locks.lock("report").acquire()?;
 //! println!("working under token {}", guard.token());
 //! guard.release()?;
-//! # fencelock::Result::Ok(())
+//! # Ok::<(), fencelock::Error>(())
 //! ```
 //!
 //! A thread cannot be cancelled, so work has to call [`Held::check`] between its steps. Each call

@@ -30,6 +30,7 @@
 //! | `mysql` | `mysql://`, also for MariaDB |
 //! | `sqlite` | `sqlite:PATH`, with SQLite bundled |
 //! | `zookeeper` | `zookeeper://` |
+//! | `conformance` | none: it exports the test suite that every store must pass |
 
 #![warn(missing_docs)]
 // What the stores share is used in part by each; the build with all of them checks it.
@@ -40,6 +41,8 @@ pub mod blocking;
 mod claim;
 mod client;
 mod clock;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 pub mod doctor;
 mod engine;
 mod error;

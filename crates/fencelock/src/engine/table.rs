@@ -127,6 +127,9 @@ impl Table {
         }
         let (reply, receiver) = oneshot::channel();
         self.with_gate(name, now, |gate, agenda, _| {
+            if let Some(holding) = gate.holding.as_ref().filter(|_| gate.held_here(now)) {
+                want.terms.mode.check_kind(holding.grant.claim.terms.mode, name)?;
+            }
             let mut serial = agenda.next_serial();
             if want.replaces.is_some() {
                 serial = -serial;

@@ -1,0 +1,4 @@
+//! The library's tests against real servers, in one binary so that it is linked once.
+
+mod memory;
+mod support;
