@@ -1,0 +1,79 @@
+//! Writing to stdout and stderr. Text from a store or a user never reaches a terminal as a command.
+
+use std::borrow::Cow;
+use std::io::{self, BufWriter, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ratatui::crossterm::execute;
+use ratatui::crossterm::style::Print;
+use ratatui::crossterm::terminal::{Clear, ClearType, DisableLineWrap, EnableLineWrap};
+use serde::Serialize;
+use tabwriter::TabWriter;
+
+/// Whether the cursor is on a line that [`show_progress`] wrote.
+static PROGRESS_SHOWN: AtomicBool = AtomicBool::new(false);
+
+/// Controls, and the marks that reorder the text around them.
+fn is_unsafe(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn escape(text: &str, spell: impl Fn(char) -> String) -> Cow<'_, str> {
+    if !text.contains(is_unsafe) {
+        return text.into();
+    }
+    text.chars().map(|c| if is_unsafe(c) { spell(c) } else { c.into() }).collect()
+}
+
+/// `text` with its control characters spelt out.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    escape(text, |c| c.escape_default().to_string())
+}
+
+/// One write, so that lines of several processes do not mix. A closed stderr must not end us.
+fn to_stderr(text: &str) {
+    let _ = io::stderr().write_all(text.as_bytes());
+}
+
+/// Prints a message of our own.
+pub fn say(message: &str) {
+    clear_progress();
+    let lines: Vec<_> = message.lines().map(printable).collect();
+    to_stderr(&format!("fencelock: {}\n", lines.join("\n")));
+}
+
+/// Shows a line that the next one replaces. Stderr must be a terminal.
+pub fn show_progress(line: &str) {
+    PROGRESS_SHOWN.store(true, Ordering::Relaxed);
+    let (line, clear) =
+        (format!("\rfencelock: {}", printable(line)), Clear(ClearType::CurrentLine));
+    let _ =
+        execute!(BufWriter::new(io::stderr()), clear, DisableLineWrap, Print(line), EnableLineWrap);
+}
+
+pub fn clear_progress() {
+    if PROGRESS_SHOWN.swap(false, Ordering::Relaxed) {
+        to_stderr(&format!("\r{}", Clear(ClearType::CurrentLine)));
+    }
+}
+
+pub fn print(text: &str) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
+}
+
+/// Prints one line of JSON. JSON itself allows the controls above U+001F, which terminals obey.
+pub fn print_json(value: &impl Serialize) -> io::Result<()> {
+    print(&escape(&serde_json::to_string(value)?, |c| format!("\\u{:04x}", u32::from(c))))
+}
+
+/// Prints rows in aligned columns.
+pub fn print_table<const N: usize>(rows: impl Iterator<Item = [String; N]>) -> io::Result<()> {
+    let mut stdout = BufWriter::new(io::stdout().lock());
+    let mut table = TabWriter::new(&mut stdout);
+    for row in rows {
+        let line = row.each_ref().map(|cell| printable(cell)).join("\t");
+        table.write_all((line.trim_end_matches('\t').to_owned() + "\n").as_bytes())?;
+    }
+    table.flush()?;
+    stdout.flush()
+}

@@ -1,0 +1,153 @@
+//! When the command gets TERM and KILL, and why. No I/O, and time is an argument.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::sys::{Moment, Signal};
+
+/// What is left when the command ends gets this long to finish, as a `tee` of its output needs.
+const SETTLE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Deadline {
+    pub term: Moment,
+    pub kill: Moment,
+}
+
+impl Deadline {
+    pub const NEVER: Self = Self { term: Moment::MAX, kill: Moment::MAX };
+
+    pub fn starting(term: Moment, kill_after: Duration) -> Self {
+        Self { term, kill: term.saturating_add(kill_after) }
+    }
+
+    /// For a lock that is valid until `end`. KILL comes early enough to take effect, and TERM late
+    /// enough to leave a renewal, which is due a third into the lease, time to succeed.
+    pub fn before(end: Moment, lease: Duration, kill_after: Duration) -> Self {
+        let reserve = lease / 20;
+        let notice = kill_after.saturating_add(reserve).min(lease / 3);
+        Self { term: end.saturating_sub(notice), kill: end.saturating_sub(reserve) }
+    }
+
+    /// The same time from TERM to KILL, from `now`, but ending no later.
+    pub fn brought_forward(self, now: Moment) -> Self {
+        self.earlier(Self::starting(now, self.kill - self.term))
+    }
+
+    fn earlier(self, other: Self) -> Self {
+        Self { term: self.term.min(other.term), kill: self.kill.min(other.kill) }
+    }
+}
+
+/// Why we stopped the command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Loss,
+    TimeLimit,
+}
+
+pub struct Countdown {
+    /// The lock's deadline, which renewals move.
+    pub lock: Deadline,
+    pub cause: Option<Cause>,
+    /// The deadline that nothing moves later.
+    firm: Deadline,
+    kill_after: Duration,
+    command_ended: bool,
+    termed: bool,
+}
+
+impl Countdown {
+    pub fn new(
+        now: Moment,
+        lock: Deadline,
+        at_most: Option<Duration>,
+        kill_after: Duration,
+    ) -> Self {
+        let firm =
+            Deadline::starting(now.saturating_add(at_most.unwrap_or(Moment::MAX)), kill_after);
+        Self { lock, cause: None, firm, kill_after, command_ended: false, termed: false }
+    }
+
+    pub fn command_ended(&mut self, now: Moment) {
+        self.command_ended = true;
+        self.firm = self.firm.earlier(Deadline::starting(now + SETTLE, self.kill_after));
+    }
+
+    /// The signal that is due: TERM once, and KILL for as long as it is asked.
+    pub fn step(&mut self, now: Moment) -> Option<Signal> {
+        if now >= self.lock.term {
+            // A command that was told to stop has not done its job, whatever is renewed later.
+            self.cause = Some(Cause::Loss);
+            self.firm = self.firm.earlier(self.lock);
+        } else if now >= self.firm.term && !self.command_ended {
+            self.cause.get_or_insert(Cause::TimeLimit);
+        }
+        let first = now >= self.firm.term && !std::mem::replace(&mut self.termed, true);
+        if now >= self.firm.kill { Some(Signal::SIGKILL) } else { first.then_some(Signal::SIGTERM) }
+    }
+
+    /// When `step` next has something new to say.
+    pub fn next(&self, now: Moment) -> Moment {
+        let times = [self.lock.term, self.firm.term, self.firm.kill];
+        times.into_iter().filter(|time| *time > now).min().unwrap_or(Moment::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn s(seconds: u64) -> Duration {
+        Duration::from_secs(seconds)
+    }
+
+    fn lock_until(end: u64) -> Deadline {
+        Deadline::before(s(end), s(60), s(5))
+    }
+
+    #[test]
+    fn on_a_loss_kill_after_counts_for_a_third_of_the_lease_at_most() {
+        assert_eq!(lock_until(100), Deadline { term: s(92), kill: s(97) });
+        let patient = Deadline::before(s(100), s(60), Duration::MAX);
+        assert_eq!(patient, Deadline { term: s(80), kill: s(97) });
+        assert_eq!(patient.brought_forward(s(50)), Deadline { term: s(50), kill: s(67) });
+        assert_eq!(patient.brought_forward(s(90)), patient);
+    }
+
+    #[test]
+    fn a_renewal_after_term_neither_saves_the_command_nor_delays_kill() {
+        let mut countdown = Countdown::new(s(40), lock_until(100), None, s(5));
+        assert_eq!(countdown.step(s(92)), Some(Signal::SIGTERM));
+        countdown.lock = lock_until(150);
+        assert_eq!((countdown.step(s(93)), countdown.next(s(93))), (None, s(97)));
+        assert_eq!(countdown.step(s(97)), Some(Signal::SIGKILL));
+        assert_eq!(countdown.cause, Some(Cause::Loss));
+    }
+
+    #[test]
+    fn after_a_suspend_past_the_deadline_there_is_no_grace() {
+        let mut countdown = Countdown::new(s(40), lock_until(100), None, s(5));
+        assert_eq!(countdown.step(s(4000)), Some(Signal::SIGKILL));
+        assert_eq!(countdown.cause, Some(Cause::Loss));
+    }
+
+    #[test]
+    fn a_loss_cuts_short_the_grace_after_the_time_limit() {
+        let mut countdown = Countdown::new(s(40), lock_until(100), Some(s(10)), s(600));
+        assert_eq!(countdown.step(s(50)), Some(Signal::SIGTERM));
+        assert_eq!(countdown.cause, Some(Cause::TimeLimit));
+        assert_eq!((countdown.step(s(92)), countdown.next(s(92))), (None, s(97)));
+        assert_eq!(countdown.cause, Some(Cause::Loss));
+    }
+
+    #[test]
+    fn stopping_leftovers_is_not_held_against_the_command() {
+        let mut countdown = Countdown::new(s(40), lock_until(100), Some(s(10)), s(5));
+        countdown.command_ended(s(49));
+        assert_eq!(countdown.step(s(51)), Some(Signal::SIGTERM));
+        assert_eq!(countdown.step(s(55)), Some(Signal::SIGKILL));
+        assert_eq!(countdown.cause, None);
+    }
+}

@@ -1,0 +1,170 @@
+//! `watch` on a terminal: a live table.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use fencelock::{Holder, Status};
+use ratatui::Frame;
+use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
+use ratatui::layout::{Constraint, Layout};
+use ratatui::style::{Color, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Row, Table};
+use tokio::sync::mpsc;
+
+use super::Looks;
+use crate::failure::Outcome;
+use crate::output::printable;
+use crate::sys::Signals;
+use crate::view;
+
+const BAR: usize = 10;
+/// Where the lease's bar goes among [`view::COLUMNS`].
+const LEFT: usize = 5;
+/// The columns that a narrow terminal does without, first to last: mode, label, held, token.
+const OPTIONAL: [usize; 4] = [1, 7, 4, 2];
+/// Names and labels take the room that the other columns leave, and at least this much.
+const FREE_TEXT: [usize; 2] = [0, 7];
+const MIN_TEXT: usize = 16;
+
+struct Screen<'a> {
+    prefix: &'a str,
+    locks: Vec<Status>,
+    seen: Instant,
+    outage: Option<String>,
+    /// The first row on the screen, and how many fit.
+    top: usize,
+    page: usize,
+}
+
+pub async fn show(looks: Looks, prefix: &str, signals: &Signals) -> Outcome {
+    let mut terminal = ratatui::try_init()?;
+    let screen =
+        Screen { prefix, locks: vec![], seen: Instant::now(), outage: None, top: 0, page: 0 };
+    let outcome = screen.run(&mut terminal, looks, signals).await;
+    // After a hang-up there is nothing to restore, and its drop would panic saying so.
+    if terminal.show_cursor().and_then(|()| ratatui::try_restore()).is_err() {
+        std::mem::forget(terminal);
+    }
+    outcome
+}
+
+fn events() -> mpsc::Receiver<io::Result<Event>> {
+    let (sender, events) = mpsc::channel(16);
+    std::thread::spawn(move || while sender.blocking_send(event::read()).is_ok() {});
+    events
+}
+
+impl Screen<'_> {
+    async fn run(
+        mut self,
+        terminal: &mut ratatui::DefaultTerminal,
+        mut looks: Looks,
+        signals: &Signals,
+    ) -> Outcome {
+        let (mut events, inbox) = (events(), signals.inbox()?);
+        loop {
+            tokio::select! {
+                received = inbox.next() => return Ok(128 + received.signal as u8),
+                Some(look) = looks.recv() => match look {
+                    Ok(locks) => (self.locks, self.seen, self.outage) = (locks, Instant::now(), None),
+                    Err(error) => self.outage = Some(error.to_string()),
+                },
+                Some(event) = events.recv() => {
+                    if let Event::Key(key) = event? && !self.press(key) {
+                        return Ok(0);
+                    }
+                }
+            }
+            terminal.draw(|frame| self.draw(frame))?;
+        }
+    }
+
+    /// False if the key quits.
+    fn press(&mut self, key: KeyEvent) -> bool {
+        self.top = match key.code {
+            KeyCode::Char('q') | KeyCode::Esc => return false,
+            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return false,
+            KeyCode::Up | KeyCode::Char('k') => self.top.saturating_sub(1),
+            KeyCode::Down | KeyCode::Char('j') => self.top.saturating_add(1),
+            KeyCode::PageUp => self.top.saturating_sub(self.page),
+            KeyCode::PageDown | KeyCode::Char(' ') => self.top.saturating_add(self.page),
+            KeyCode::Home | KeyCode::Char('g') => 0,
+            KeyCode::End | KeyCode::Char('G') => usize::MAX,
+            _ => self.top,
+        };
+        true
+    }
+
+    fn draw(&mut self, frame: &mut Frame<'_>) {
+        let lines = [Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)];
+        let [title, body, foot] = Layout::vertical(lines).areas(frame.area());
+        let total = view::holders(&self.locks).count();
+        self.page = usize::from(body.height.saturating_sub(1));
+        self.top = self.top.min(total.saturating_sub(self.page));
+
+        frame.render_widget(self.title(), title);
+        let table = self.table(body.width.into());
+        frame.render_widget(if self.outage.is_some() { table.dim() } else { table }, body);
+        let (first, last) = (total.min(self.top + 1), total.min(self.top + self.page));
+        let keys = format!("{first}-{last} of {total}   ↑ ↓ PgUp PgDn Home End scroll   q quits");
+        frame.render_widget(keys.dim(), foot);
+    }
+
+    fn title(&self) -> Span<'static> {
+        if let Some(error) = &self.outage {
+            let age = view::brief(self.seen.elapsed());
+            return format!("as of {age} ago; {}", printable(error)).red().bold();
+        }
+        let waiting: usize = self.locks.iter().map(|lock| lock.waiting).sum();
+        let scope =
+            if self.prefix.is_empty() { "".into() } else { format!(" under {:?}", self.prefix) };
+        format!("{} held, {waiting} waiting{scope}", self.locks.len()).bold()
+    }
+
+    /// Only the rows on the screen are built, so the number of locks does not slow it.
+    fn table(&self, width: usize) -> Table<'static> {
+        let row = |(status, holder)| {
+            let mut cells =
+                view::row(status, holder).map(|it| Line::raw(printable(&it).into_owned()));
+            cells[LEFT].spans.insert(0, bar(holder));
+            cells
+        };
+        let shown = view::holders(&self.locks).skip(self.top).take(self.page).map(row);
+        let rows: Vec<_> = [view::COLUMNS.map(Line::raw)].into_iter().chain(shown).collect();
+
+        let widest = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
+        let least = |column: &usize| match FREE_TEXT.contains(column) {
+            true => widest(*column).min(MIN_TEXT),
+            false => widest(*column),
+        };
+        let needed = |columns: &[usize]| columns.iter().map(|it| least(it) + 2).sum::<usize>() - 2;
+        let mut columns: Vec<_> = (0..view::COLUMNS.len()).collect();
+        for optional in OPTIONAL {
+            if needed(&columns) > width {
+                columns.retain(|column| *column != optional);
+            }
+        }
+        let mut spare = width.saturating_sub(needed(&columns));
+        let widths = columns.iter().map(|column| {
+            let extra = spare.min(widest(*column) - least(column));
+            spare -= extra;
+            (least(column) + extra) as u16
+        });
+        let widths: Vec<_> = widths.collect();
+        let mut rows = rows.iter().map(|row| Row::new(columns.iter().map(|it| row[*it].clone())));
+        let header = rows.next().unwrap_or_default().reversed();
+        Table::new(rows, widths).header(header).column_spacing(2)
+    }
+}
+
+/// The lease that is left. A live holder renews before half is gone.
+fn bar(holder: &Holder) -> Span<'static> {
+    let share = |(ttl, lease): (Duration, Duration)| ttl.div_duration_f64(lease).min(1.0);
+    let Some(share) = holder.ttl.zip(holder.lease).map(share) else {
+        return " ".repeat(BAR + 1).into();
+    };
+    let full = (share * BAR as f64).ceil() as usize;
+    let colour = if holder.revoked || share < 0.5 { Color::Red } else { Color::Green };
+    format!("{}{} ", "█".repeat(full), "░".repeat(BAR - full)).fg(colour)
+}
