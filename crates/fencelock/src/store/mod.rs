@@ -5,6 +5,9 @@
 
 pub(crate) mod ledger;
 pub(crate) mod memory;
+pub(crate) mod quorum;
+#[cfg(feature = "redis")]
+mod redis;
 #[cfg(feature = "sql")]
 pub(crate) mod sql;
 
@@ -197,6 +200,8 @@ pub(crate) fn open(mut address: Address, context: Context) -> Result<Arc<dyn Sto
         "postgres" | "postgresql" => sql::postgres::open(&mut address, context)?,
         #[cfg(feature = "sqlite")]
         "sqlite" => sql::sqlite::open(&mut address, context)?,
+        #[cfg(feature = "redis")]
+        scheme if redis::serves(scheme) => redis::open(&mut address, context)?,
         scheme => return Err(no_such_store(scheme)),
     };
     address.finish()?;

@@ -1,4 +1,5 @@
 //! The library's tests against real servers, in one binary so that it is linked once.
 
 mod memory;
+mod redis;
 mod support;

@@ -1,0 +1,3 @@
+//! Redis, in every topology.
+
+mod conformance;
