@@ -202,6 +202,7 @@ impl Dialer {
         let Some(certificates) = &self.tls else { return Client::open(info) };
         // The redis crate uses the process's default provider, and rustls panics if it finds none
         // chosen and two compiled in. This leaves the application's own choice alone.
+        #[allow(deprecated, reason = "an application that needs post-quantum TLS installs its own")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         Client::build_with_tls(info, certificates.clone())
     }

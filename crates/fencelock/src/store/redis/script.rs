@@ -141,7 +141,8 @@ impl<'a> Call<'a> {
                     "1 {mode} {lease} {} {}\t{label}",
                     who.pid, who.host
                 ));
-                match acquire.place.filter(|_| config.shape != Shape::Redlock) {
+                match acquire.place {
+                    Some(_) if config.shape == Shape::Redlock => cmd.write_arg(b"waits"),
                     Some(place) => {
                         // Waiters look every second, so three cover a place unless its client is slow.
                         let window = place.misses.min(14);

@@ -171,7 +171,7 @@ local function acquire(i, id, mode, ttl, mark, place, replaces)
   local room = has_room(lock, mode)
   local ahead = room and not own and place_ahead(i, me)
   -- Taking it back in the same breath would starve those who cannot join our queue.
-  local yields = me and awaited and awaited[key]
+  local yields = place ~= '' and awaited and awaited[key]
   if own or room and not ahead and not yields and replaces == '' then
     if me and me.queued then leave(i) end
     return grant(i, lock, id, mode, ttl, mark)
