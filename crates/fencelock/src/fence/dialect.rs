@@ -32,6 +32,8 @@ pub(super) trait Dialect: sqlx::Database {
     const BEGIN: &'static str;
     /// Whether the entry can travel with `BEGIN`. Only PostgreSQL's driver rolls back if that fails.
     const ENTERS_AT_BEGIN: bool = false;
+    /// Whether the driver rolls back a `BEGIN` that is cancelled.
+    const BEGIN_IS_CANCEL_SAFE: bool = true;
     /// What undoes the session settings of [`enter`](Self::enter), if it makes any.
     const RESTORE: Option<&'static str> = None;
 
@@ -123,6 +125,7 @@ impl Database for sqlx::MySql {}
 impl Dialect for sqlx::MySql {
     const WORDS: &'static Words = &words::MYSQL;
     const BEGIN: &'static str = "BEGIN";
+    const BEGIN_IS_CANCEL_SAFE: bool = false;
     const RESTORE: Option<&'static str> = Some(
         "SET wait_timeout = CAST(COALESCE(@fencelock_idle, @@wait_timeout) AS UNSIGNED), \
          innodb_lock_wait_timeout = \

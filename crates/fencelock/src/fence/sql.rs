@@ -29,7 +29,7 @@ pub struct Transaction<DB: Database> {
 ///
 /// # Cancel safety
 ///
-/// As for sqlx's `Pool::begin`.
+/// Dropping the future rolls back.
 pub async fn begin<DB: Database>(pool: &Pool<DB>) -> Result<Transaction<DB>> {
     Transaction::open(pool, DB::BEGIN.into()).await.map_err(failed::<DB>)
 }
@@ -168,8 +168,14 @@ pub(super) fn failed<DB: Database>(error: sqlx::Error) -> Error {
 
 impl<DB: Database> Transaction<DB> {
     async fn open(pool: &Pool<DB>, statement: String) -> sqlx::Result<Self> {
-        let inner = Some(pool.begin_with(AssertSqlSafe(statement)).await?);
-        Ok(Self { inner, pool: pool.clone(), restore: None })
+        let own = pool.clone();
+        let begin = async move { own.begin_with(AssertSqlSafe(statement)).await };
+        let inner = match DB::BEGIN_IS_CANCEL_SAFE {
+            true => begin.await?,
+            // Or the pool's next user would find a transaction open, and never commit it.
+            false => tokio::spawn(begin).await.map_err(std::io::Error::from)??,
+        };
+        Ok(Self { inner: Some(inner), pool: pool.clone(), restore: None })
     }
 
     /// The sqlx transaction inside, for code that asks for one.

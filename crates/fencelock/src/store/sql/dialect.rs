@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 
-use super::link::{Failure, Link, Output};
+use super::link::{Failure, Link, Output, Patient};
 use super::row::Change;
 use super::words::Words;
 use crate::Result;
@@ -42,7 +42,7 @@ pub(super) trait Dialect: Send + Sync + 'static {
     fn swapped(&self, changes: &[Change], held: bool, output: Output) -> Result<Swapped>;
 
     /// Checks the server's version and settings.
-    fn check<'a>(&'a self, link: &'a mut dyn Link) -> BoxFuture<'a, Result<Vec<Check>, Failure>>;
+    fn check<'a>(&'a self, link: &'a mut Patient<'_>) -> BoxFuture<'a, Result<Vec<Check>>>;
 
     /// Findings that cost too much to gather at every start.
     fn examine(&self) -> BoxFuture<'_, Vec<Finding>> {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use super::dialect::Check;
-use super::link::Link;
+use super::link::Patient;
 use super::{START, Shared, schema};
 use crate::doctor::{Finding, Promise};
 use crate::{Error, Result, Token};
@@ -40,7 +40,7 @@ pub(super) async fn diagnose(shared: &Shared) -> Vec<Finding> {
     let mut findings = Vec::new();
     let examined = async {
         let mut link = shared.connect().await?;
-        examine(shared, &mut *link, &mut findings).await?;
+        examine(shared, &mut Patient(&mut *link), &mut findings).await?;
         findings.extend(shared.dialect.examine().await);
         Ok(())
     };
@@ -55,7 +55,11 @@ pub(super) async fn diagnose(shared: &Shared) -> Vec<Finding> {
     findings
 }
 
-async fn examine(shared: &Shared, link: &mut dyn Link, findings: &mut Vec<Finding>) -> Result<()> {
+async fn examine(
+    shared: &Shared,
+    link: &mut Patient<'_>,
+    findings: &mut Vec<Finding>,
+) -> Result<()> {
     let (dialect, lease) = (&*shared.dialect, shared.context.lease);
     let asked = Instant::now();
     let now: u64 = link.run(format!("SELECT {}", dialect.words().now)).await?.pop()?;
@@ -63,7 +67,7 @@ async fn examine(shared: &Shared, link: &mut dyn Link, findings: &mut Vec<Findin
     findings.push(Finding::reached("the database", round_trip, lease));
     findings.push(clock(now, round_trip));
     findings.extend(dialect.check(link).await?.into_iter().map(|(finding, _)| finding));
-    match schema::is_complete(dialect, link).await.map_err(Error::from) {
+    match schema::is_complete(dialect, link).await {
         Ok(true) => {
             findings.push(Finding::ok("schema", "the lock tables have format 1"));
             let highest = "SELECT coalesce(max(token), 0) FROM fencelock_tokens".to_owned();

@@ -23,6 +23,8 @@ pub(super) struct Job {
     pub acquire: Option<Acquire>,
     pub renewals: Vec<Renew>,
     pub revoke: Option<Revoke>,
+    /// Whether a claim that is missing may have been removed by this job's own release.
+    pub was_resent: bool,
 }
 
 /// The answers to a [`Job`], in its order. A grant's token is 0 until the database has drawn it.
@@ -87,7 +89,11 @@ impl Job {
             ledger.leave(caller.identity.client);
         }
         let outcome = Outcome {
-            released: self.releases.iter().map(|release| ledger.release(now, release)).collect(),
+            released: self
+                .releases
+                .iter()
+                .map(|release| ledger.release(now, release) || self.was_resent)
+                .collect(),
             answer: self.acquire.as_ref().map(|acquire| look(&mut ledger, now, acquire, caller)),
             renewed: self.renewals.iter().map(|renew| ledger.renew(now, renew)).collect(),
             revoked: self.revoke.map(|how| ledger.revoke(now, how)).unwrap_or_default(),

@@ -5,12 +5,16 @@
 //! user's text is ever part of a statement.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use futures_util::future::BoxFuture;
 use sqlx::{AssertSqlSafe, ColumnIndex, Database, Decode, Either, Executor, Row};
 
 use crate::{Error, Result};
+
+/// The longest pause after a conflict, for all but renewals.
+pub(super) const PAUSE: Duration = Duration::from_millis(8);
 
 /// What all the statements of one call gave.
 #[derive(Debug, Default)]
@@ -37,7 +41,7 @@ pub(super) fn garbled() -> Error {
 #[derive(Debug)]
 pub(super) enum Failure {
     /// It met another transaction, and was rolled back. The connection is fit to try again.
-    Conflict(Error),
+    Conflict,
     Error(Error),
 }
 
@@ -47,15 +51,34 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<Failure> for Error {
-    fn from((Failure::Conflict(error) | Failure::Error(error)): Failure) -> Self {
-        error
+impl Failure {
+    /// Pauses for up to `longest` after a conflict, and passes on any other failure.
+    pub async fn back_off(self, longest: Duration) -> Result<()> {
+        if let Self::Error(error) = self {
+            return Err(error);
+        }
+        tokio::time::sleep(longest.mul_f32(fastrand::f32())).await;
+        Ok(())
     }
 }
 
 /// After a [`Failure::Error`] or a cancelled call it may be in a transaction, and must be dropped.
 pub(super) trait Link: Send {
     fn run(&mut self, statements: String) -> BoxFuture<'_, Result<Output, Failure>>;
+}
+
+/// A link that tries again after a conflict, for statements that depend on no earlier read.
+pub(super) struct Patient<'a>(pub &'a mut dyn Link);
+
+impl Patient<'_> {
+    pub async fn run(&mut self, statements: String) -> Result<Output> {
+        loop {
+            match self.0.run(statements.clone()).await {
+                Ok(output) => return Ok(output),
+                Err(failure) => failure.back_off(PAUSE).await?,
+            }
+        }
+    }
 }
 
 pub(crate) async fn run<DB: Database>(

@@ -37,14 +37,14 @@ use parking_lot::Mutex;
 
 use self::dialect::Dialect;
 use self::job::Job;
-use self::link::{Failure, Output, garbled};
+use self::link::{PAUSE, Patient, garbled};
 use self::pool::Pool;
 use self::row::Row;
 use self::settle::Jobs;
 use super::{Answer, Answers, Batch, Capacity, Context, Renew, Renewal, Store};
 use crate::doctor::Finding;
 use crate::name::Name;
-use crate::{Error, Holder, Result, Revoke, Status};
+use crate::{Holder, Result, Revoke, Status};
 
 const LIST_PAGE: usize = 5000;
 const SWEEP_PAGE: usize = 256;
@@ -80,7 +80,7 @@ fn open(
         context,
         accepted,
         flights,
-        foreground: Pool::new(flights + 1, Duration::from_millis(8)),
+        foreground: Pool::new(flights + 1, PAUSE),
         // Renewals come back sooner after a conflict, and never wait for a connection: the
         // watchdog limits its own calls.
         background: Pool::new(64, Duration::from_millis(1)),
@@ -98,21 +98,11 @@ impl SqlStore {
     async fn query(&self, query: &str) -> Result<(Vec<Vec<String>>, u64)> {
         let (shared, pool) = (&*self.shared, self.pool());
         let statements = format!("{query}; SELECT {}", shared.dialect.words().now);
-        let attempts = async {
-            loop {
-                let mut lent = pool.lend(shared).await?;
-                match lent.link.run(statements.clone()).await {
-                    Ok(output) => {
-                        lent.give_back();
-                        return Ok::<Output, Error>(output);
-                    }
-                    // The server may have closed a connection while it was idle.
-                    Err(failure) if lent.is_reused => _ = pool.back_off(failure).await,
-                    Err(failure) => pool.back_off(failure).await?,
-                }
-            }
+        let call = async {
+            let mut lent = pool.lend(shared).await?;
+            Patient(&mut lent).run(statements).await.inspect(|_| lent.give_back())
         };
-        let mut output = shared.within(1, attempts).await?;
+        let mut output = shared.within(1, call).await?;
         let now = output.pop()?;
         Ok((output.rows, now))
     }
@@ -150,13 +140,7 @@ impl SqlStore {
 
     async fn start(&self) -> Result<()> {
         let mut lent = self.pool().lend(&self.shared).await?;
-        let checks = loop {
-            match self.shared.dialect.check(&mut *lent.link).await {
-                Ok(checks) => break checks,
-                Err(failure @ Failure::Conflict(_)) => self.pool().back_off(failure).await?,
-                Err(failure) => return Err(failure.into()),
-            }
-        };
+        let checks = self.shared.dialect.check(&mut Patient(&mut lent)).await?;
         lent.give_back();
         findings::refuse(checks, &self.shared.accepted)
     }

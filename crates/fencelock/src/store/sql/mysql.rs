@@ -8,7 +8,7 @@ use sqlx::{ConnectOptions, MySql, MySqlConnection};
 
 use super::dialect::{Check, Dialect, SILENCE, Swapped};
 use super::findings::{FORGETS, NEVER};
-use super::link::{self, Failure, Link, Output, garbled};
+use super::link::{self, Failure, Link, Output, Patient, garbled};
 use super::row::Change;
 use super::script::{self, Script};
 use super::server::{self, Durability, Meaning, Server, Tls};
@@ -118,7 +118,7 @@ impl Link for MySqlConnection {
         Box::pin(async {
             let affected = MySqlQueryResult::rows_affected;
             let output = link::run::<MySql>(self, statements, affected).await.map_err(failure);
-            if let Err(Failure::Conflict(_)) = output {
+            if let Err(Failure::Conflict) = output {
                 let reset = format!("ROLLBACK; {AT_EASE}");
                 link::run::<MySql>(self, reset, affected).await.map_err(failure)?;
             }
@@ -168,7 +168,7 @@ impl Dialect for Database {
         script::swapped(changes, held, output)
     }
 
-    fn check<'a>(&'a self, link: &'a mut dyn Link) -> BoxFuture<'a, Result<Vec<Check>, Failure>> {
+    fn check<'a>(&'a self, link: &'a mut Patient<'_>) -> BoxFuture<'a, Result<Vec<Check>>> {
         Box::pin(async {
             let row = link.run(SETTINGS.into()).await?.rows.pop().unwrap_or_default();
             let [version, read_only, flush, log_bin, sync_binlog, engine] =
@@ -212,9 +212,9 @@ impl Dialect for Database {
     }
 }
 
-async fn replication(link: &mut dyn Link) -> Result<Check, Failure> {
+async fn replication(link: &mut Patient<'_>) -> Result<Check> {
     let mut output = match link.run(REPLICAS.into()).await {
-        Err(Failure::Error(error)) if error.kind() == ErrorKind::Denied => {
+        Err(error) if error.kind() == ErrorKind::Denied => {
             let detail = "the binary log is on, and this user cannot see whether replicas follow";
             let finding = Finding::unknown("replication", detail, "grant PROCESS to this user");
             return Ok((finding.affecting(FORGETS), None));

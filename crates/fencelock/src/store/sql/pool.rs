@@ -5,13 +5,14 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::link::{Failure, Link};
+use super::link::{Failure, Link, Output, PAUSE, Patient};
 use super::{Shared, schema};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// A connection that has been idle for longer may have been dropped unseen by a firewall.
 const IDLE: Duration = Duration::from_secs(60);
@@ -20,70 +21,99 @@ pub(super) struct Pool {
     idle: Mutex<Vec<(Instant, Box<dyn Link>)>>,
     room: Semaphore,
     /// The longest pause after a conflict.
-    patience: Duration,
+    pub pause: Duration,
 }
 
+/// A connection on loan. If it was closed while idle, its first call is sent again on a new one.
 pub(super) struct Lent<'a> {
-    pub link: Box<dyn Link>,
-    pub is_reused: bool,
+    link: Box<dyn Link>,
+    may_be_stale: bool,
+    /// Whether a call was sent twice, so that the first may have been applied unseen.
+    pub has_resent: bool,
+    shared: &'a Shared,
+    loan: Loan<'a>,
+}
+
+struct Loan<'a> {
     pool: &'a Pool,
+    ended_well: bool,
     _room: SemaphorePermit<'a>,
 }
 
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        // What broke or hung one connection has most likely done so to the others.
+        if !self.ended_well {
+            self.pool.idle.lock().clear();
+        }
+    }
+}
+
 impl Lent<'_> {
-    pub fn give_back(self) {
-        self.pool.idle.lock().push((Instant::now(), self.link));
+    pub fn give_back(mut self) {
+        self.loan.ended_well = true;
+        self.loan.pool.idle.lock().push((Instant::now(), self.link));
+    }
+}
+
+impl Link for Lent<'_> {
+    fn run(&mut self, statements: String) -> BoxFuture<'_, Result<Output, Failure>> {
+        if !std::mem::take(&mut self.may_be_stale) {
+            return self.link.run(statements);
+        }
+        Box::pin(async {
+            match self.link.run(statements.clone()).await {
+                Err(Failure::Error(error)) if error.kind() == ErrorKind::Unavailable => {
+                    self.loan.pool.idle.lock().clear();
+                    (self.link, self.has_resent) = (self.shared.open().await?, true);
+                    self.link.run(statements).await
+                }
+                output => output,
+            }
+        })
     }
 }
 
 impl Pool {
-    pub fn new(size: usize, patience: Duration) -> Self {
-        Self { idle: Mutex::default(), room: Semaphore::new(size), patience }
+    pub fn new(size: usize, pause: Duration) -> Self {
+        Self { idle: Mutex::default(), room: Semaphore::new(size), pause }
     }
 
-    /// Each new connection checks the tables, so a database that was emptied gets them again.
-    pub async fn lend(&self, shared: &Shared) -> Result<Lent<'_>> {
+    pub async fn lend<'a>(&'a self, shared: &'a Shared) -> Result<Lent<'a>> {
         let room = self.room.acquire().await.map_err(|_| Error::closed())?;
         let reused = {
             let mut idle = self.idle.lock();
             idle.retain(|(since, _)| since.elapsed() < IDLE);
             idle.pop()
         };
-        let is_reused = reused.is_some();
+        let may_be_stale = reused.is_some();
         let link = match reused {
             Some((_, link)) => link,
-            None => self.open(shared).await.map_err(Error::changed_nothing)?,
+            None => shared.open().await.map_err(Error::changed_nothing)?,
         };
-        Ok(Lent { link, is_reused, pool: self, _room: room })
-    }
-
-    async fn open(&self, shared: &Shared) -> Result<Box<dyn Link>> {
-        let mut link = shared.connect().await?;
-        while let Err(failure) = schema::prepare(&*shared.dialect, &mut *link).await {
-            self.back_off(failure).await?;
-        }
-        Ok(link)
-    }
-
-    /// Pauses after a conflict, and passes on any other failure.
-    pub async fn back_off(&self, failure: Failure) -> Result<()> {
-        match failure {
-            Failure::Conflict(_) => {
-                sleep(self.patience.mul_f32(fastrand::f32())).await;
-                Ok(())
-            }
-            Failure::Error(error) => {
-                // What broke one connection has most likely broken the others.
-                self.idle.lock().clear();
-                Err(error)
-            }
-        }
+        let loan = Loan { pool: self, ended_well: false, _room: room };
+        Ok(Lent { link, may_be_stale, has_resent: false, shared, loan })
     }
 }
 
 impl Shared {
     pub async fn connect(&self) -> Result<Box<dyn Link>> {
-        self.within(1, async { Ok(self.dialect.connect().await?) }).await
+        let attempts = async {
+            loop {
+                match self.dialect.connect().await {
+                    Ok(link) => return Ok(link),
+                    Err(failure) => failure.back_off(PAUSE).await?,
+                }
+            }
+        };
+        self.within(1, attempts).await
+    }
+
+    /// Each new connection checks the tables, so a database that was emptied gets them again.
+    async fn open(&self) -> Result<Box<dyn Link>> {
+        let mut link = self.connect().await?;
+        schema::prepare(&*self.dialect, &mut Patient(&mut *link)).await?;
+        Ok(link)
     }
 
     /// Gives `call` so many times the URL's timeout.

@@ -8,7 +8,7 @@ use sqlx::postgres::{PgConnectOptions, PgQueryResult, PgSslMode};
 use sqlx::{ConnectOptions, PgConnection, Postgres};
 
 use super::dialect::{Check, Dialect, SILENCE, Swapped};
-use super::link::{self, Failure, Link, Output, garbled};
+use super::link::{self, Failure, Link, Output, Patient, garbled};
 use super::listener::{self, Listener};
 use super::row::Change;
 use super::server::{self, Durability, Meaning, Server, Tls};
@@ -100,7 +100,7 @@ impl Link for PgConnection {
         Box::pin(async {
             let affected = PgQueryResult::rows_affected;
             let output = link::run::<Postgres>(self, statements, affected).await.map_err(failure);
-            if let Err(Failure::Conflict(_)) = output {
+            if let Err(Failure::Conflict) = output {
                 link::run::<Postgres>(self, "ROLLBACK".into(), affected).await.map_err(failure)?;
             }
             output
@@ -167,7 +167,7 @@ impl Dialect for Database {
         })
     }
 
-    fn check<'a>(&'a self, link: &'a mut dyn Link) -> BoxFuture<'a, Result<Vec<Check>, Failure>> {
+    fn check<'a>(&'a self, link: &'a mut Patient<'_>) -> BoxFuture<'a, Result<Vec<Check>>> {
         Box::pin(async {
             let row = link.run(SETTINGS.into()).await?.rows.pop().unwrap_or_default();
             let [number, version, read_only, fsync, autovacuum, standbys, unlogged, replicas] =

@@ -1,8 +1,8 @@
 //! Checks that the lock tables are ours and of our format, and creates them if they are missing.
 
 use super::dialect::Dialect;
-use super::link::{Failure, Link};
-use crate::{Error, ErrorKind};
+use super::link::Patient;
+use crate::{Error, ErrorKind, Result};
 
 const FORMAT: &str = "1";
 
@@ -13,10 +13,7 @@ const TABLES: [(&str, &[&str]); 3] = [
 ];
 
 /// Whether all of the tables are there. It changes nothing.
-pub(super) async fn is_complete(
-    dialect: &dyn Dialect,
-    link: &mut dyn Link,
-) -> Result<bool, Failure> {
+pub(super) async fn is_complete(dialect: &dyn Dialect, link: &mut Patient<'_>) -> Result<bool> {
     let found = link.run(dialect.words().columns.to_owned()).await?.rows;
     let mut complete = true;
     for (table, expected) in TABLES {
@@ -25,20 +22,20 @@ pub(super) async fn is_complete(
         if columns.is_empty() {
             complete = false;
         } else if columns != expected {
-            return Err(Failure::Error(Error::invalid(format_args!(
+            return Err(Error::invalid(format_args!(
                 "the table {table} is not fencelock's, as its columns are {columns:?}; \
                  rename it, or use another database"
-            ))));
+            )));
         } else if table == "fencelock_format" {
             let query = "SELECT max(version) FROM fencelock_format".to_owned();
             match link.run(query).await?.pop::<String>()?.as_str() {
                 FORMAT => {}
                 "" => complete = false,
                 other => {
-                    return Err(Failure::Error(Error::unsupported(format_args!(
+                    return Err(Error::unsupported(format_args!(
                         "the lock tables have format {other:?}, and this fencelock knows only \
                          format {FORMAT}; upgrade fencelock"
-                    ))));
+                    )));
                 }
             }
         }
@@ -46,20 +43,20 @@ pub(super) async fn is_complete(
     Ok(complete)
 }
 
-pub(super) async fn prepare(dialect: &dyn Dialect, link: &mut dyn Link) -> Result<(), Failure> {
+pub(super) async fn prepare(dialect: &dyn Dialect, link: &mut Patient<'_>) -> Result<()> {
     if is_complete(dialect, link).await? {
         return Ok(());
     }
     match link.run(dialect.create()).await {
-        Err(Failure::Error(error)) if error.kind() == ErrorKind::Denied => {
+        Err(error) if error.kind() == ErrorKind::Denied => {
             let kind = dialect.words().kind;
-            Err(Failure::Error(Error::new(
+            Err(Error::new(
                 ErrorKind::Denied,
                 format_args!(
                     "{error}; the lock tables are missing or hidden from this user, so have \
                      fencelock's schema/{kind}-locks.sql run, and access to its tables granted"
                 ),
-            )))
+            ))
         }
         created => created.map(drop),
     }

@@ -123,7 +123,7 @@ pub(super) fn failure(
     let Some(cause) = error.as_database_error() else { return Error::unavailable(error).into() };
     let message = cause.message();
     Failure::Error(match meaning(cause) {
-        Meaning::Conflict => return Failure::Conflict(Error::unavailable(message)),
+        Meaning::Conflict => return Failure::Conflict,
         Meaning::Denied => Error::denied(message),
         Meaning::Invalid => address::invalid(message),
         Meaning::Unavailable => Error::unavailable(message),

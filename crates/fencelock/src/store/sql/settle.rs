@@ -63,14 +63,17 @@ impl Shared {
         let guess =
             |(name, job): (&Name, &Job)| Some((name.clone(), job.guess(name, self.caller())?));
         let guesses = work.pending.iter().filter_map(guess).collect();
-        if let Err(failure) = self.swap(&mut *lent.link, work, guesses, false).await {
-            pool.back_off(failure).await?;
+        if let Err(failure) = self.swap(&mut lent, work, guesses, false).await {
+            failure.back_off(pool.pause).await?;
+        }
+        if lent.has_resent {
+            work.pending.values_mut().for_each(|job| job.was_resent = true);
         }
         let mut races = 0;
         while !work.is_settled() && races < RACES {
-            match self.round(&mut *lent.link, work, false).await {
+            match self.round(&mut lent, work, false).await {
                 Ok(()) => races += 1,
-                Err(failure) => pool.back_off(failure).await?,
+                Err(failure) => failure.back_off(pool.pause).await?,
             }
         }
         lent.give_back();
@@ -86,8 +89,8 @@ impl Shared {
             let rounds = async {
                 let mut lent = self.background.lend(&self).await?;
                 while !work.is_settled() {
-                    if let Err(failure) = self.round(&mut *lent.link, &mut work, true).await {
-                        self.background.back_off(failure).await?;
+                    if let Err(failure) = self.round(&mut lent, &mut work, true).await {
+                        failure.back_off(self.background.pause).await?;
                     }
                 }
                 lent.give_back();

@@ -12,7 +12,7 @@ use sqlx::{ConnectOptions, Sqlite, SqliteConnection};
 
 use super::dialect::{Check, Dialect, Swapped};
 use super::findings::{FORGETS, NEVER};
-use super::link::{self, Failure, Link, Output};
+use super::link::{self, Failure, Link, Output, Patient};
 use super::row::Change;
 use super::script::{self, Script};
 use super::words::{SQLITE as WORDS, Words};
@@ -83,7 +83,7 @@ fn failure(error: sqlx::Error, path: &Path) -> Failure {
     let cause = format!("{path:?}: {}", cause.message());
     // The primary result codes of https://sqlite.org/rescode.html
     Failure::Error(match code & 0xff {
-        5 | 15 => return Failure::Conflict(Error::unavailable(cause)),
+        5 | 15 => return Failure::Conflict,
         3 | 8 => {
             Error::denied(format_args!("{cause}; the file and its directory must be writable"))
         }
@@ -108,7 +108,7 @@ impl Link for Connection {
             let (connection, affected) = (&mut self.connection, SqliteQueryResult::rows_affected);
             let output = link::run::<Sqlite>(connection, statements, affected).await;
             let output = output.map_err(|error| failure(error, &self.path));
-            if let Err(Failure::Conflict(_)) = output {
+            if let Err(Failure::Conflict) = output {
                 // Outside WAL mode a commit can be busy. With no transaction open, this just fails.
                 let _ = link::run::<Sqlite>(connection, "ROLLBACK".into(), affected).await;
             }
@@ -163,7 +163,7 @@ impl Dialect for File {
         script::swapped(changes, held, output)
     }
 
-    fn check<'a>(&'a self, link: &'a mut dyn Link) -> BoxFuture<'a, Result<Vec<Check>, Failure>> {
+    fn check<'a>(&'a self, link: &'a mut Patient<'_>) -> BoxFuture<'a, Result<Vec<Check>>> {
         Box::pin(async {
             let query = "SELECT sqlite_version(); PRAGMA journal_mode; \
                          SELECT count(*) FROM sqlite_master";
