@@ -1,5 +1,7 @@
 //! The library's tests against real servers, in one binary so that it is linked once.
 
+mod fence;
 mod memory;
 mod redis;
+mod sql;
 mod support;

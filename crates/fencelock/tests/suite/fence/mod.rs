@@ -1,0 +1,67 @@
+//! The fence, and idempotency keys.
+
+mod once;
+mod paused;
+mod redis;
+mod sql;
+
+use fencelock::{Guard, MemoryStore};
+use sqlx::pool::PoolOptions;
+use sqlx::{AssertSqlSafe, Pool, Row};
+
+use crate::sql::Db;
+
+/// Lets one test run on every database.
+pub trait Sql: fencelock::fence::Database {
+    /// The number that the statements give, or 0.
+    async fn ask(connection: &mut Self::Connection, sql: &str) -> sqlx::Result<i64>;
+}
+
+macro_rules! sql {
+    ($($database:ty),+) => {$(
+        impl Sql for $database {
+            async fn ask(connection: &mut Self::Connection, sql: &str) -> sqlx::Result<i64> {
+                let rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(connection).await?;
+                Ok(rows.first().map_or(0, |row| row.get_unchecked::<String, _>(0).parse().unwrap()))
+            }
+        }
+    )+};
+}
+sql!(sqlx::Postgres, sqlx::MySql, sqlx::Sqlite);
+
+pub async fn pool<DB: Sql>(url: &str, size: u32) -> Pool<DB> {
+    PoolOptions::new().max_connections(size).connect(url).await.unwrap()
+}
+
+/// A database with a stock of 10.
+pub async fn stocked(db: Db) -> Db {
+    db.sql("CREATE TABLE stock (units int); INSERT INTO stock VALUES (10)").await;
+    db
+}
+
+/// Makes a test of each function on each database.
+macro_rules! on_each {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            $crate::fence::on_each!(@ $test: sqlite Sqlite, postgres Postgres, pgbouncer Postgres, mysql MySql);
+        }
+    )+};
+    (@ $test:ident: $($kind:ident $database:ident),+) => {$(
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn $kind() {
+            super::$test::<sqlx::$database>($crate::fence::stocked($crate::sql::Db::$kind()).await).await;
+        }
+    )+};
+}
+use on_each;
+
+/// Guards of one name with the tokens 1, 2 and so on, each of which believes that it holds it.
+pub async fn rivals<const N: usize>() -> [Guard; N] {
+    let (store, mut guards) = (MemoryStore::new(), Vec::new());
+    for _ in 0..N {
+        store.expire("stock");
+        let lease = std::time::Duration::from_secs(600);
+        guards.push(store.connect_with_lease(lease).unwrap().lock("stock").await.unwrap());
+    }
+    guards.try_into().unwrap()
+}
