@@ -34,6 +34,8 @@ pub(super) struct Outcome {
     pub answer: Option<Result<Answer>>,
     pub renewed: VecDeque<Renewal>,
     pub revoked: Vec<Holder>,
+    /// Whether it leaves a row that the next job cannot guess.
+    pub needs_read: bool,
 }
 
 /// An outcome that stands once its change, if it has one, is applied.
@@ -77,7 +79,7 @@ impl Job {
             released: self.releases.iter().map(|_| false).collect(),
             answer: Some(Err(error)),
             renewed: self.renewals.iter().map(|_| Renewal::Gone).collect(),
-            revoked: Vec::new(),
+            ..Outcome::default()
         }
     }
 
@@ -88,7 +90,8 @@ impl Job {
         if self.leave {
             ledger.leave(caller.identity.client);
         }
-        let outcome = Outcome {
+        let mut outcome = Outcome {
+            needs_read: false,
             released: self
                 .releases
                 .iter()
@@ -100,6 +103,7 @@ impl Job {
         };
         let calls = ledger.call_head(now);
         let expiry = ledger.expiry();
+        outcome.needs_read = expiry.is_some();
         if expiry.map_or(seen == ABSENT, |_| ledger == before) {
             return (outcome, None);
         }
@@ -108,7 +112,10 @@ impl Job {
             _ => 0,
         };
         let version = match (&ledger.holders[..], &ledger.queue[..]) {
-            ([lone], []) if draws > 0 => version_of_lone(lone.id),
+            ([lone], []) if draws > 0 => {
+                outcome.needs_read = false;
+                version_of_lone(lone.id)
+            }
             _ => fastrand::i64(1..),
         };
         let change = Change {

@@ -9,6 +9,7 @@
 
 mod dialect;
 mod findings;
+mod hints;
 mod job;
 pub(crate) mod link;
 #[cfg(feature = "postgres")]
@@ -36,6 +37,7 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use self::dialect::Dialect;
+use self::hints::Hints;
 use self::job::Job;
 use self::link::{PAUSE, Patient, garbled};
 use self::pool::Pool;
@@ -60,6 +62,7 @@ struct Shared {
     /// Connections on the application's runtime, and on the watchdog's.
     foreground: Pool,
     background: Pool,
+    hints: Hints,
     swept: Mutex<Instant>,
 }
 
@@ -84,6 +87,7 @@ fn open(
         // Renewals come back sooner after a conflict, and never wait for a connection: the
         // watchdog limits its own calls.
         background: Pool::new(64, Duration::from_millis(1)),
+        hints: Hints::default(),
         swept: Mutex::new(Instant::now()),
     });
     Arc::new(SqlStore { shared, in_background: false })

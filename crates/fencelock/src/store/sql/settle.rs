@@ -62,7 +62,12 @@ impl Shared {
         let mut lent = pool.lend(self).await?;
         let guess =
             |(name, job): (&Name, &Job)| Some((name.clone(), job.guess(name, self.caller())?));
-        let guesses = work.pending.iter().filter_map(guess).collect();
+        let guesses = work
+            .pending
+            .iter()
+            .filter(|(name, _)| !self.hints.needs_read(name))
+            .filter_map(guess)
+            .collect();
         if let Err(failure) = self.swap(&mut lent, work, guesses, false).await {
             failure.back_off(pool.pause).await?;
         }
@@ -129,7 +134,8 @@ impl Shared {
         plans: Vec<(Name, Plan)>,
         held: bool,
     ) -> Result<(), Failure> {
-        let mut settle = |name: Name, outcome| {
+        let mut settle = |name: Name, outcome: Outcome| {
+            self.hints.note(&name, outcome.needs_read);
             work.pending.remove(&name);
             work.settled.insert(name, outcome);
         };
