@@ -8,12 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use metrics::{Counter, Gauge, Histogram, Label, counter, gauge, histogram};
+use metrics::{
+    Counter, Gauge, Histogram, Label, Unit, counter, describe_counter, describe_gauge,
+    describe_histogram, gauge, histogram,
+};
 use parking_lot::Mutex;
 
 use crate::clock::Moment;
 use crate::{ErrorKind, Loss};
 
+const ACQUISITIONS: &str = "fencelock_acquisitions_total";
+const LOSSES: &str = "fencelock_losses_total";
 const MAX_NAMESPACES: usize = 100;
 /// Handles are taken again after this long, to find a recorder that was installed late.
 const REFRESH: Duration = Duration::from_secs(1);
@@ -86,28 +91,77 @@ impl Meters {
     fn new(store: &'static str, namespace: &str) -> Self {
         let labels =
             vec![Label::new("store", store), Label::new("namespace", namespace.to_owned())];
-        let counter = |name: &'static str| counter!(name, labels.clone());
-        let histogram = |name: &'static str| histogram!(name, labels.clone());
+        let counter = |name: &'static str, help: &'static str| {
+            describe_counter!(name, Unit::Count, help);
+            counter!(name, labels.clone())
+        };
+        let gauge = |name: &'static str, help: &'static str| {
+            describe_gauge!(name, Unit::Count, help);
+            gauge!(name, labels.clone())
+        };
+        let seconds = |name: &'static str, help: &'static str| {
+            describe_histogram!(name, Unit::Seconds, help);
+            histogram!(name, labels.clone())
+        };
+        let ratio = |name: &'static str, help: &'static str| {
+            describe_histogram!(name, help);
+            histogram!(name, labels.clone())
+        };
+        describe_counter!(ACQUISITIONS, Unit::Count, "Requests for a name, by outcome.");
+        describe_counter!(LOSSES, Unit::Count, "Locks lost before their release, by reason.");
         // An alert on a counter's increase misses its first event unless it starts at zero.
         for loss in [Loss::Expired, Loss::Gone, Loss::Revoked, Loss::HoldLimit, Loss::Fenced] {
             losses(&labels, loss).increment(0);
         }
+        for outcome in ["unavailable", "denied", "unsafe_store"] {
+            acquisitions(&labels, outcome).increment(0);
+        }
         Self {
             granted: acquisitions(&labels, "granted"),
-            wait: histogram("fencelock_wait_seconds"),
-            hold: histogram("fencelock_hold_seconds"),
-            hold_over_lease: histogram("fencelock_hold_over_lease_ratio"),
-            left_at_renewal: histogram("fencelock_lease_left_at_renewal_seconds"),
-            left_at_release: histogram("fencelock_lease_left_at_release_seconds"),
-            lateness: histogram("fencelock_watchdog_lateness_seconds"),
-            wait_timeouts: counter("fencelock_wait_timeouts_total"),
-            renewals: counter("fencelock_renewals_total"),
-            renewal_failures: counter("fencelock_renewal_failures_total"),
-            release_failures: counter("fencelock_release_failures_total"),
-            releases_not_owner: counter("fencelock_releases_not_owner_total"),
-            fence_rejections: counter("fencelock_fence_rejections_total"),
-            held: gauge!("fencelock_locks_held", labels.clone()),
-            waiting: gauge!("fencelock_tasks_waiting", labels.clone()),
+            wait: seconds("fencelock_wait_seconds", "Time from a request to its grant or failure."),
+            hold: seconds("fencelock_hold_seconds", "Time from a grant to its release."),
+            hold_over_lease: ratio(
+                "fencelock_hold_over_lease_ratio",
+                "Hold time divided by the lease; above 1, only renewal kept the lock.",
+            ),
+            left_at_renewal: seconds(
+                "fencelock_lease_left_at_renewal_seconds",
+                "Validity that was left when a renewal was confirmed.",
+            ),
+            left_at_release: seconds(
+                "fencelock_lease_left_at_release_seconds",
+                "Validity that was left at the release; zero after a loss.",
+            ),
+            lateness: seconds(
+                "fencelock_watchdog_lateness_seconds",
+                "How late the watchdog ran, which is how a paused process shows.",
+            ),
+            wait_timeouts: counter(
+                "fencelock_wait_timeouts_total",
+                "Requests that waited for as long as they were allowed, in vain.",
+            ),
+            renewals: counter("fencelock_renewals_total", "Renewals that the store confirmed."),
+            renewal_failures: counter(
+                "fencelock_renewal_failures_total",
+                "Attempts to renew that ended in an error.",
+            ),
+            release_failures: counter(
+                "fencelock_release_failures_total",
+                "Releases that the store did not confirm at first.",
+            ),
+            releases_not_owner: counter(
+                "fencelock_releases_not_owner_total",
+                "Releases of a lock thought valid, which the store no longer had.",
+            ),
+            fence_rejections: counter(
+                "fencelock_fence_rejections_total",
+                "Times that a fenced resource turned a stale holder away.",
+            ),
+            held: gauge("fencelock_locks_held", "Locks that this process holds."),
+            waiting: gauge(
+                "fencelock_tasks_waiting",
+                "Tasks of this process that wait for a lock.",
+            ),
             labels,
         }
     }
@@ -136,7 +190,7 @@ impl Meters {
 }
 
 fn acquisitions(labels: &[Label], outcome: &'static str) -> Counter {
-    counter!("fencelock_acquisitions_total", [labels, &[Label::new("outcome", outcome)]].concat())
+    counter!(ACQUISITIONS, [labels, &[Label::new("outcome", outcome)]].concat())
 }
 
 fn losses(labels: &[Label], loss: Loss) -> Counter {
@@ -148,5 +202,5 @@ fn losses(labels: &[Label], loss: Loss) -> Counter {
         Loss::Fenced => "fenced",
         Loss::Closed | Loss::Released => "closed",
     };
-    counter!("fencelock_losses_total", [labels, &[Label::new("reason", reason)]].concat())
+    counter!(LOSSES, [labels, &[Label::new("reason", reason)]].concat())
 }
