@@ -73,10 +73,8 @@ fn block_on<T>(work: impl Future<Output = Outcome<T>>) -> Outcome<T> {
 fn reject(error: clap::Error) -> Outcome<Cli> {
     let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
     let text = error.render().to_string();
-    let hidden = words.filter(|word| word.contains("://")).fold(text.clone(), |text, word| {
-        let value = word.strip_prefix('-').and_then(|option| option.split_once('='));
-        text.replace(value.map_or(word.as_str(), |(_, value)| value), "<URL>")
-    });
+    let urls = words.filter_map(|word| word.find("://").map(|at| word[at..].to_owned()));
+    let hidden = urls.fold(text.clone(), |text, url| text.replace(&url, "://..."));
     if hidden == text || !error.use_stderr() {
         error.exit();
     }

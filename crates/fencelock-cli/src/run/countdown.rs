@@ -22,11 +22,13 @@ impl Deadline {
         Self { term, kill: term.saturating_add(kill_after) }
     }
 
-    /// For a lock that is valid until `end`. KILL comes early enough to take effect, and TERM late
-    /// enough to leave a renewal, which is due a third into the lease, time to succeed.
-    pub fn before(end: Moment, lease: Duration, kill_after: Duration) -> Self {
+    /// For a lock that is valid until `end`, and for `span` after each renewal. KILL comes early
+    /// enough to take effect. TERM leaves the next renewal, which is due a third into the lease,
+    /// at least half of the time that it has.
+    pub fn before(end: Moment, lease: Duration, span: Duration, kill_after: Duration) -> Self {
         let reserve = lease / 20;
-        let notice = kill_after.saturating_add(reserve).min(lease / 3);
+        let spare = span.saturating_sub(lease / 3) / 2;
+        let notice = kill_after.saturating_add(reserve).min(spare).max(reserve);
         Self { term: end.saturating_sub(notice), kill: end.saturating_sub(reserve) }
     }
 
@@ -104,16 +106,22 @@ mod tests {
     }
 
     fn lock_until(end: u64) -> Deadline {
-        Deadline::before(s(end), s(60), s(5))
+        Deadline::before(s(end), s(60), s(60), s(5))
     }
 
     #[test]
     fn on_a_loss_kill_after_counts_for_a_third_of_the_lease_at_most() {
         assert_eq!(lock_until(100), Deadline { term: s(92), kill: s(97) });
-        let patient = Deadline::before(s(100), s(60), Duration::MAX);
+        let patient = Deadline::before(s(100), s(60), s(60), Duration::MAX);
         assert_eq!(patient, Deadline { term: s(80), kill: s(97) });
         assert_eq!(patient.brought_forward(s(50)), Deadline { term: s(50), kill: s(67) });
         assert_eq!(patient.brought_forward(s(90)), patient);
+    }
+
+    #[test]
+    fn where_little_of_the_lease_counts_term_still_comes_after_the_renewal() {
+        let deadline = Deadline::before(s(36), s(60), s(36), Duration::MAX);
+        assert_eq!(deadline, Deadline { term: s(28), kill: s(33) });
     }
 
     #[test]

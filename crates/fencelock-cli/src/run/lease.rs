@@ -12,20 +12,25 @@ pub struct Lease<'a> {
     held: &'a Held,
     kill_after: Duration,
     pub deadline: Deadline,
+    /// The longest validity seen. It is well short of the lease on a ZooKeeper ensemble.
+    span: Duration,
     /// When to look for a renewal next; `None` after the loss.
     look: Option<Instant>,
-}
-
-fn deadline(held: &Held, kill_after: Duration) -> Deadline {
-    // In this order, a pause between the two readings makes the deadline earlier, never later.
-    let now = sys::now();
-    Deadline::before(now + held.valid_for(), held.lease(), kill_after)
 }
 
 impl<'a> Lease<'a> {
     pub fn new(held: &'a Held, kill_after: Duration) -> Self {
         let look = Some(Instant::now() + held.lease() / 64);
-        Self { held, kill_after, deadline: deadline(held, kill_after), look }
+        let mut lease = Self { held, kill_after, deadline: Deadline::NEVER, span: Duration::ZERO, look };
+        lease.deadline = lease.read();
+        lease
+    }
+
+    fn read(&mut self) -> Deadline {
+        // In this order, a pause between the two readings makes the deadline earlier, never later.
+        let (now, left) = (sys::now(), self.held.valid_for());
+        self.span = self.span.max(left);
+        Deadline::before(now + left, self.held.lease(), self.span, self.kill_after)
     }
 
     /// Waits for a renewal or the loss; after that, there is nothing. It is cancel safe.
@@ -42,7 +47,7 @@ impl<'a> Lease<'a> {
                 }
                 () = sleep_until(look) => self.look = Some(Instant::now() + step),
             }
-            let latest = deadline(self.held, self.kill_after);
+            let latest = self.read();
             if latest.kill > self.deadline.kill + step {
                 self.deadline = latest;
                 return Some(latest);
