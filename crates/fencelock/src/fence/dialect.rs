@@ -158,7 +158,8 @@ impl Dialect for sqlx::MySql {
         let limit = limit.as_millis().div_ceil(1000);
         format!(
             "SET @fencelock_idle = @@wait_timeout, @fencelock_wait = @@innodb_lock_wait_timeout, \
-             wait_timeout = LEAST(@@wait_timeout, {limit}), innodb_lock_wait_timeout = {limit}; \
+             wait_timeout = CAST(LEAST(@@wait_timeout, {limit}) AS UNSIGNED), \
+             innodb_lock_wait_timeout = {limit}; \
              INSERT INTO fencelock_marks (name, token, claim) VALUES {rows} \
              ON DUPLICATE KEY UPDATE token = IF(token < VALUES(token) \
              OR token = VALUES(token) AND claim = VALUES(claim), \

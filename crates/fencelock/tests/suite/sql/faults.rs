@@ -58,7 +58,7 @@ impl Churn {
 
 async fn an_acquire_whose_reply_is_lost_gives_one_hold(db: Db) {
     let (client, relay) = db.relayed("lease=10m").await;
-    relay.cut_after_request_containing("6a6f62");
+    relay.cut_after_next_request();
     let guard = client.lock("job").await.unwrap();
     assert!(!relay.cut_is_pending());
     assert_eq!(client.status("job").await.unwrap().holders.len(), 1);
