@@ -1,6 +1,7 @@
 //! The worker for the contenders that are written in Rust.
 
 mod cycle;
+mod fence;
 mod locks;
 mod scale;
 mod section;
@@ -59,7 +60,7 @@ async fn run_fencelock(job: &Job) -> Result<Report> {
     let report = match job.activity {
         Activity::Hold => scale::hold(job, &client).await,
         Activity::Queue => scale::queue(job, &client).await,
-        _ if job.section == Section::Transaction => sql::transactions(job, &client).await,
+        _ if job.section == Section::Transaction => fence::transactions(job, &client).await,
         _ => cycle(job, vec![client.clone(); job.tasks]).await,
     }?;
     client.close(testbed::PATIENCE).await?;

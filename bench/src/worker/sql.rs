@@ -1,11 +1,11 @@
-//! The databases' own locks, and transactions with and without the fence.
+//! The databases' own locks.
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use sqlx::{Connection, MySqlConnection, PgConnection};
 
 use super::cycle::Lock;
-use crate::job::{Job, Report};
+use crate::job::Job;
 
 /// A session lock belongs to its connection, so each task has one, and no pool is in the way.
 pub async fn sessions<C: Connection>(job: &Job) -> Result<Vec<C>> {
@@ -47,8 +47,4 @@ async fn expect_one(session: &mut MySqlConnection, query: &'static str, name: &s
     let answer: i64 = sqlx::query_scalar(query).bind(name).fetch_one(session).await?;
     ensure!(answer == 1, "`{query}` answered {answer}");
     Ok(())
-}
-
-pub async fn transactions(_job: &Job, _client: &fencelock::Client) -> Result<Report> {
-    anyhow::bail!("the fence has no driver yet")
 }
