@@ -39,8 +39,7 @@ fn cluster_conforms() {
 fn redlock_conforms() {
     let nodes = [(); 3].map(|()| Redis::start());
     let addresses = nodes.iter().map(Redis::addr).collect::<Vec<_>>();
-    let hosts = addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-    relayed_suite(format!("redlock://{hosts}{OPTIONS}"), addresses)
+    relayed_suite(super::redlock_url(&nodes) + OPTIONS, addresses)
         .without(Ability::Queue)
         .without(Ability::Permits)
         .run();
