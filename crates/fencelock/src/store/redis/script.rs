@@ -24,6 +24,7 @@ impl Script {
     /// Lua has no imports here, so the files that scripts share are pasted in where they are named.
     fn new(source: &str) -> Self {
         let source = source
+            .replace("--[[ announce.lua ]]", include_str!("scripts/announce.lua"))
             .replace("--[[ lock.lua ]]", include_str!("scripts/lock.lua"))
             .replace("--[[ queue.lua ]]", include_str!("scripts/queue.lua"));
         Self { hash: redis::Script::new(&source).get_hash().to_owned(), source }
@@ -201,18 +202,20 @@ pub(super) fn encode(config: &Config, slot: u16, calls: &[Call<'_>], whole: bool
     for call in calls.iter().filter(|_| fenced) {
         cmd.arg(keys.redisson_counter(call.name()).unwrap_or_else(|| keys.counter(slot)));
     }
-    if exchange {
-        let publish = match (config.redisson, config.shape) {
+    if queues {
+        cmd.arg(match (config.redisson, config.shape) {
             (Redisson::Nothing, _) => "none",
             (_, Shape::Cluster) => "both",
             _ => "plain",
-        };
+        });
+    }
+    if exchange {
         let wanted =
             |call: &Call| if let Call::Acquire(acquire) = call { acquire.tokens } else { 1 };
-        cmd.arg(calls.len()).write_arg_fmt(config.context.identity.client);
+        cmd.write_arg_fmt(config.context.identity.client);
         cmd.arg(&keys.wake_prefix)
             .arg(keys.prefix.len())
-            .arg(publish)
+            .arg(calls.len())
             .arg(calls.iter().map(wanted).max());
     }
     for run in calls.chunk_by(Call::is_like) {

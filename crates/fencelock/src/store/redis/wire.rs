@@ -42,6 +42,10 @@ pub(super) fn classify(endpoint: &Endpoint, error: &RedisError) -> Error {
             ))
         }
         _ if error.kind() == redis::ErrorKind::InvalidClientConfig => Error::invalid(about),
+        // A full server refuses a script at its first write, or not at all.
+        _ if text.contains("command not allowed when used memory") => {
+            Error::unavailable(about).changed_nothing()
+        }
         Some(code) if code != "ERR" => {
             Error::unavailable(format_args!("Redis at {endpoint}: {code} {text}"))
         }

@@ -2,7 +2,7 @@
 --
 -- KEYS  the token counter; each call's lock; each call's queue; with Redisson's fenced tokens,
 --       each call's Redisson counter
--- ARGV  calls, client, wake-channel prefix, key prefix's length, publish, tokens wanted, then runs
+-- ARGV  publish, client, wake-channel prefix, key prefix's length, calls, tokens wanted, then runs
 --       of like calls. A run is its kind, its length, its settings, and a claim id for each call:
 --         leave
 --         free                       release an exclusive claim
@@ -13,11 +13,9 @@
 --       {'kind', mode} or {'data', type}.
 
 local call, pcall, KEYS, ARGV = redis.call, redis.pcall, KEYS, ARGV
-local calls, publish = tonumber(ARGV[1]), ARGV[5]
+local publish, calls = ARGV[1], tonumber(ARGV[5])
 local reply = {0, 0}
 local now_us, now, stamp
--- Locks that somebody outside our queue was listening for when they were released.
-local awaited
 
 local function read_clock()
   local time = call('TIME')
@@ -40,21 +38,7 @@ local function draw()
   stamp = string.format('%.0f %.0f ', last + 1, now)
 end
 
--- Wakes Redisson's waiters. A refused publish must not fail a release that has happened.
-local function announce(key)
-  if publish == 'none' then return end
-  local channel = string.find(key, '{', 1, true) and 'redisson_lock__channel:' .. key
-    or 'redisson_lock__channel:{' .. key .. '}'
-  local heard = pcall('PUBLISH', channel, '0')
-  if publish == 'both' then
-    local sharded = pcall('SPUBLISH', channel, '0')
-    if heard == 0 then heard = sharded end
-  end
-  if heard ~= 0 and type(heard) == 'number' then
-    awaited = awaited or {}
-    awaited[key] = true
-  end
-end
+--[[ announce.lua ]]
 
 -- The common case first, in as few commands as can be: exclusive claims that nobody contends for.
 local at, index, plain = 7, 0, #KEYS == 2 * calls + 1

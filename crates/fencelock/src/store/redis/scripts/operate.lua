@@ -1,14 +1,16 @@
 -- Shows locks, and revokes them.
 --
 -- KEYS  each call's lock; each call's queue
--- ARGV  'inspect', 'revoke' or 'delete', the number of calls, and an unused id for each call
+-- ARGV  publish; 'inspect', 'revoke' or 'delete'; the number of calls; an unused id for each call
 -- Reply the time in ms, 0, then for each name in use (index, detail), as it was before the call:
 --       {'seen', waiting, ttl, our hash's fields and values on one line each}; {'redisson',
 --       waiting, ttl}, and the same for any other 'hash' or 'string' with a TTL; or {'data', type}
 
+local publish, action, calls = ARGV[1], ARGV[2], #KEYS / 2
+
+--[[ announce.lua ]]
 --[[ lock.lua ]]
 
-local action, calls = ARGV[1], #KEYS / 2
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local reply = {now, 0}
@@ -54,9 +56,7 @@ for i = 1, calls do
   end
   if action == 'delete' and (lock.mode or seen and seen[1] == 'redisson') then
     redis.call('DEL', key)
-    local tagged = string.find(key, '{', 1, true) and key or '{' .. key .. '}'
-    redis.pcall('PUBLISH', 'redisson_lock__channel:' .. tagged, '0')
-    redis.pcall('SPUBLISH', 'redisson_lock__channel:' .. tagged, '0')
+    announce(key)
   end
   if seen then
     reply[#reply + 1] = i
