@@ -90,13 +90,14 @@ impl<'a> JobControl<'a> {
                     keeper.forward(SIGCONT);
                 }
             }
-            _ if had_terminal || self.stopping => {
-                if !self.suspend(SIGTSTP, had_terminal) {
+            // Somebody has paused the command alone. It keeps its lock.
+            _ if !had_terminal && !self.stopping => {}
+            _ => {
+                let stopped = self.suspend(SIGTSTP, had_terminal);
+                if !stopped {
                     self.resume(keeper);
                 }
             }
-            // Somebody has paused the command alone. It keeps its lock.
-            _ => {}
         }
     }
 

@@ -21,7 +21,8 @@ pub struct Lease<'a> {
 impl<'a> Lease<'a> {
     pub fn new(held: &'a Held, kill_after: Duration) -> Self {
         let look = Some(Instant::now() + held.lease() / 64);
-        let mut lease = Self { held, kill_after, deadline: Deadline::NEVER, span: Duration::ZERO, look };
+        let mut lease =
+            Self { held, kill_after, deadline: Deadline::NEVER, span: Duration::ZERO, look };
         lease.deadline = lease.read();
         lease
     }

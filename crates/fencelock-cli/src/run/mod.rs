@@ -24,6 +24,7 @@ mod nesting;
 mod supervisor;
 mod waiting;
 
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use fencelock::{Client, ErrorKind};
@@ -105,7 +106,10 @@ impl Args {
             None => {}
         }
 
-        let ending = supervisor.supervise(grants, guard.as_deref(), self.kill_after).await?;
+        // A panic must not release the lock ahead of the command's end.
+        let guard = ManuallyDrop::new(guard);
+        let ending = supervisor.supervise(grants, guard.as_deref(), self.kill_after).await;
+        let (guard, ending) = (ManuallyDrop::into_inner(guard), ending?);
         if let Some(guard) = guard {
             if ending.cause == Some(Cause::Loss) {
                 let loss =
