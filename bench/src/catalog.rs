@@ -113,8 +113,8 @@ fn extras() -> Vec<Workload> {
         ));
     }
 
-    for mut workload in [hot("cluster-hot", shape(4, 16), Section::Memory), own("cluster-64", 64)] {
-        workload.contenders.retain(|contender| contender.role != Baseline);
+    for workload in [hot("cluster-hot", shape(4, 16), Section::Memory), own("cluster-64", 64)] {
+        let workload = workload.shortlisted();
         extras.push(
             workload.on(Topology::Cluster).aim([Target::ratio(GrantsPerSecond, Rival::BestPeer)]),
         );
@@ -148,7 +148,9 @@ fn extras() -> Vec<Workload> {
 
 fn delayed(workload: &Workload) -> Workload {
     let id = format!("{}-delay", workload.id);
-    Workload { id, group: Group::Delay, delayed: true, ..workload.clone() }.noting("1 ms each way")
+    Workload { id, group: Group::Delay, delayed: true, ..workload.clone() }
+        .noting("1 ms each way")
+        .shortlisted()
 }
 
 /// Cost is linear if the ratios are near 1: each of these metrics is a rate or is per item,
@@ -246,6 +248,13 @@ impl Workload {
 
     fn between(self, contenders: &[Contender]) -> Self {
         Self { contenders: contenders.to_vec(), ..self }
+    }
+
+    /// Saves time where a workload is repeated in another setting. `RFencedLock` does all that
+    /// `RLock` does and more, so it is never the peer to beat.
+    fn shortlisted(mut self) -> Self {
+        self.contenders.retain(|contender| ![RFENCED.name, SET_NX.name].contains(&contender.name));
+        self
     }
 
     fn aim(self, targets: impl IntoIterator<Item = Target>) -> Self {

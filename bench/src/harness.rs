@@ -183,7 +183,7 @@ impl Harness {
             shared: workload.shared,
             section: workload.section,
             counter,
-            lead_in_ms: 200,
+            lead_in_ms: 100,
             measure_ms: millis(measure),
         }
     }

@@ -157,7 +157,7 @@ fn output_dir() -> Result<PathBuf> {
 
 impl Options {
     fn plan(&self) -> Plan {
-        let (rounds, measure_ms, warm_up) = if self.quick { (1, 400, 6) } else { (3, 1000, 30) };
+        let (rounds, measure_ms, warm_up) = if self.quick { (1, 300, 5) } else { (3, 1000, 30) };
         Plan {
             rounds: self.rounds.unwrap_or(rounds).into(),
             measure: self.measure.unwrap_or(Duration::from_millis(measure_ms)),
