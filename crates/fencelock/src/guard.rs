@@ -9,7 +9,6 @@ use futures_util::future::select_all;
 use smallvec::{SmallVec, smallvec};
 
 use crate::claim::Terms;
-use crate::clock::Moment;
 use crate::engine::{Hold, Turn, Want};
 use crate::{ClaimId, Error, Loss, Mode, Result, Token};
 
@@ -117,6 +116,10 @@ impl Guard {
         Self { held: Held { turns: holds.iter().map(|hold| hold.turn.clone()).collect() }, holds }
     }
 
+    pub(crate) fn into_holds(self) -> Holds {
+        self.holds
+    }
+
     /// A view to give to the work, or to another task.
     pub fn held(&self) -> Held {
         self.held.clone()
@@ -172,7 +175,8 @@ impl Guard {
                     at_least: grant.stands_until - now,
                     ..claim.terms.clone()
                 },
-                at_most: (grant.limit != Moment::NEVER).then(|| grant.limit - now),
+                at_most: None,
+                limit: grant.limit,
                 replaces: Some(claim.id),
             };
             turn.end();

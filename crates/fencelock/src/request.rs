@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use tracing::Instrument;
 
 use crate::claim::{Terms, check_lease};
+use crate::clock::Moment;
 use crate::engine::{Hold, Want};
 use crate::guard::Holds;
 use crate::name::{Name, plain_text};
@@ -60,7 +61,7 @@ impl Request {
             at_least: Duration::ZERO,
             label: None,
         };
-        let want = Want { terms, at_most: None, replaces: None };
+        let want = Want { terms, at_most: None, limit: Moment::NEVER, replaces: None };
         Self { client, nesting, names, want, wait: DEFAULT_WAIT }
     }
 
@@ -168,10 +169,12 @@ impl Request {
             // An earlier name can be lost during the wait for a later one.
             match if names.len() > 1 { guard.check() } else { Ok(()) } {
                 Ok(()) => return Ok(guard),
-                Err(error) if handle.clock.now() >= deadline || self.want.at_most.is_some() => {
-                    return Err(error);
+                Err(error) => {
+                    drop(Partial(guard.into_holds()));
+                    if handle.clock.now() >= deadline || self.want.at_most.is_some() {
+                        return Err(error);
+                    }
                 }
-                Err(_) => {}
             }
         }
     }
@@ -256,5 +259,27 @@ impl IntoFuture for Request {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(self.acquire())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::{MemoryStore, Revoke};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_multi_lock_that_starts_over_is_not_kept_out_by_its_own_hold_at_least() {
+        let store = MemoryStore::new();
+        let (ours, theirs) = (store.connect().unwrap(), store.connect().unwrap());
+        let blocker = theirs.lock("b").await.unwrap();
+        let request = ours.lock_all(["a", "b"]).hold_at_least(Duration::from_secs(3600));
+        let both = tokio::spawn(request.into_future());
+        sleep(Duration::from_secs(1)).await;
+        theirs.revoke("a", Revoke::Now).await.unwrap();
+        sleep(Duration::from_secs(4)).await;
+        drop(blocker);
+        assert!(both.await.unwrap().is_ok());
     }
 }

@@ -147,9 +147,13 @@ impl Look<'_> {
         }
         let Self { gate, agenda, schedule, acquire, meters, sent, now } = self;
         let at_most = gate.head().and_then(|head| head.want.at_most);
-        let limit = at_most.map_or(Moment::NEVER, |at_most| now + at_most);
+        let inherited = gate.head().map_or(Moment::NEVER, |head| head.want.limit);
+        let limit = at_most.map_or(inherited, |at_most| now + at_most);
         let mode = acquire.claim.terms.mode;
         let grant = Arc::new(Grant::new(acquire.claim, meters, now, until, limit));
+        if acquire.replaces.is_some() {
+            grant.mark_used();
+        }
         schedule.renew_after(&grant, sent);
         if let Some(old) = gate.holding.take_if(|old| Some(old.grant.claim.id) == acquire.replaces)
         {
@@ -186,6 +190,9 @@ impl Look<'_> {
     fn give_back(&mut self) {
         let (claim, meters) = (self.acquire.claim.clone(), self.meters.clone());
         let grant = Arc::new(Grant::new(claim, meters, self.now, Moment::NEVER, Moment::NEVER));
+        if self.acquire.replaces.is_some() {
+            grant.mark_used();
+        }
         self.schedule.release(&grant, Farewell::Unused, self.now);
         self.gate.releases.push(grant);
     }

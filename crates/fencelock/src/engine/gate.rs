@@ -26,6 +26,8 @@ const TURNS: u32 = 64;
 pub(crate) struct Want {
     pub terms: Terms,
     pub at_most: Option<Duration>,
+    /// When the `hold_at_most` that a downgrade inherits is over.
+    pub limit: Moment,
     /// The exclusive claim that a downgrade gives up.
     pub replaces: Option<ClaimId>,
 }

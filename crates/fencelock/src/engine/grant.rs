@@ -36,6 +36,8 @@ struct Validity {
 pub(super) struct Duty {
     pub due: Moment,
     pub phase: Phase,
+    /// Work has run under it, or under the claim that it replaced, so `hold_at_least` applies.
+    pub used: bool,
 }
 
 pub(super) enum Phase {
@@ -44,6 +46,7 @@ pub(super) enum Phase {
     Done,
 }
 
+#[derive(Default)]
 pub(super) struct Releasing {
     pub since: Moment,
     pub sends: u32,
@@ -52,7 +55,8 @@ pub(super) struct Releasing {
     pub awaited: bool,
     /// Nobody had the lock, or its holder knows that it is lost: the outcome is of no interest.
     pub quiet: bool,
-    pub linger: bool,
+    /// A renewal crossed the release, so one more has to follow.
+    pub crossed: bool,
     pub report: Option<oneshot::Sender<Result<()>>>,
 }
 
@@ -71,8 +75,16 @@ impl Grant {
             limit,
             validity: Mutex::new(Validity { until, lost: None }),
             changed: Notify::new(),
-            duty: Mutex::new(Duty { due: Moment::NEVER, phase: Phase::Held { renewing: false } }),
+            duty: Mutex::new(Duty {
+                due: Moment::NEVER,
+                phase: Phase::Held { renewing: false },
+                used: false,
+            }),
         }
+    }
+
+    pub fn mark_used(&self) {
+        self.duty.lock().used = true;
     }
 
     /// The last moment that the holder was ever told to count on.
@@ -124,14 +136,15 @@ impl Grant {
 
     /// The release to send, unless one was confirmed meanwhile.
     pub fn release(&self, now: Moment) -> Option<Release> {
-        let Phase::Releasing(releasing) = &mut self.duty.lock().phase else { return None };
+        let mut duty = self.duty.lock();
+        let Phase::Releasing(releasing) = &mut duty.phase else { return None };
         releasing.sends += 1;
         releasing.awaited = true;
         Some(Release {
             name: self.claim.name.clone(),
             id: self.claim.id,
             mode: self.claim.terms.mode,
-            linger: if releasing.linger { self.stands_until - now } else { Duration::ZERO },
+            linger: if duty.used { self.stands_until - now } else { Duration::ZERO },
         })
     }
 }

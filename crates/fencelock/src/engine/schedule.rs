@@ -106,17 +106,18 @@ impl Schedule {
             Farewell::Unused => (false, None),
             Farewell::Used(report) => (true, report),
         };
-        duty.phase = Phase::Releasing(Releasing {
-            since: now,
-            sends: 0,
-            failures: 0,
-            awaited: false,
-            quiet: !(used && was_valid),
-            linger: used,
-            report,
-        });
+        let quiet = !(used && was_valid);
+        duty.used |= used;
+        duty.phase =
+            Phase::Releasing(Releasing { since: now, quiet, report, ..Default::default() });
         self.set(grant, &mut duty, now + UNSENT);
         true
+    }
+
+    /// Follows up a renewal that crossed the release. On Redlock it may have put the claim back.
+    fn release_again(&mut self, grant: &Arc<Grant>, duty: &mut Duty, now: Moment) {
+        duty.phase = Phase::Releasing(Releasing { since: now, quiet: true, ..Default::default() });
+        self.set(grant, duty, now);
     }
 
     /// Takes the outcome of a release: whether the store had the claim.
@@ -125,6 +126,7 @@ impl Schedule {
         let Phase::Releasing(releasing) = &mut duty.phase else { return };
         let (name, claim) = (&grant.claim.name, grant.claim.id);
         let error = match outcome {
+            Ok(_) if releasing.crossed => return self.release_again(grant, &mut duty, now),
             // After a second send, the first may be what removed it.
             Ok(found) if found || releasing.quiet || releasing.sends > 1 => {
                 return self.finish(grant, &mut duty);
@@ -165,8 +167,12 @@ impl Schedule {
         now: Moment,
     ) {
         let mut duty = grant.duty.lock();
-        let Phase::Held { renewing } = &mut duty.phase else { return };
-        *renewing = false;
+        match &mut duty.phase {
+            Phase::Held { renewing } => *renewing = false,
+            _ if matches!(outcome, Ok(Renewal::Gone)) => return,
+            Phase::Releasing(releasing) => return releasing.crossed = true,
+            Phase::Done => return self.release_again(grant, &mut duty, now),
+        }
         let mut due = now;
         match outcome {
             Ok(Renewal::Renewed) => {

@@ -93,6 +93,10 @@ impl<V: Voter> Quorum<V> {
         if let Some((token, tokens)) = highest.filter(|_| votes.has_quorum(Vote::is_yes)) {
             return Ok(Answer::Granted { token, tokens });
         }
+        if highest.is_some() && acquire.replaces.is_some() {
+            // Only the engine's release keeps the `hold_at_least` of the claim that was replaced.
+            return Err(Error::unavailable("too few Redlock nodes could downgrade the lock"));
+        }
         let retries = votes.answers().filter_map(|vote| match vote {
             Vote::Looked(Answer::Busy { retry, .. }) => Some(*retry),
             _ => None,
