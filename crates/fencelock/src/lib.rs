@@ -53,6 +53,8 @@ mod lead;
 mod name;
 mod owner;
 mod request;
+#[cfg(test)]
+mod simulation;
 mod status;
 mod store;
 mod telemetry;

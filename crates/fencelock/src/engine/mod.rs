@@ -105,6 +105,37 @@ impl Engine {
         // Paused time belongs to one runtime, so there the watchdog has to share it.
         let own = matches!(clock, Clock::Machine).then(OwnRuntime::new).transpose()?;
         let background = own.as_ref().map_or(current, |own| own.handle().clone());
+        let engine = Self::assemble(settings, clock, background, open)?;
+        let watchdog = watchdog::run(engine.clone());
+        match own {
+            Some(own) => {
+                let thread = std::thread::Builder::new().name("fencelock-watchdog".into());
+                thread.spawn(move || own.block_on(watchdog)).map_err(cannot_start)?;
+            }
+            None => drop(tokio::spawn(watchdog)),
+        }
+        pump::spawn(&engine);
+        Ok(Arc::new(Handle(engine)))
+    }
+
+    /// As [`Engine::start`], but returns the pump and the watchdog for the caller to poll, or not to.
+    #[cfg(test)]
+    pub fn start_by_hand(
+        settings: Settings,
+        clock: Clock,
+        open: impl FnOnce(Context) -> Result<Arc<dyn Store>>,
+    ) -> Result<(Arc<Handle>, [futures_util::future::BoxFuture<'static, ()>; 2])> {
+        let engine = Self::assemble(settings, clock, runtime::Handle::current(), open)?;
+        let pump = Box::pin(pump::run(engine.clone(), engine.store.clone()));
+        Ok((Arc::new(Handle(engine.clone())), [pump, Box::pin(watchdog::run(engine))]))
+    }
+
+    fn assemble(
+        settings: Settings,
+        clock: Clock,
+        background: runtime::Handle,
+        open: impl FnOnce(Context) -> Result<Arc<dyn Store>>,
+    ) -> Result<Arc<Self>> {
         let entropy = || settings.seed.map_or_else(getrandom::u64, Ok).map_err(cannot_start);
         let (client, random) = (ClientId(entropy()?), fastrand::Rng::with_seed(entropy()?));
 
@@ -136,17 +167,7 @@ impl Engine {
             progress_blocking: Condvar::new(),
         });
         slot.get_or_init(|| Arc::downgrade(&engine));
-
-        let watchdog = watchdog::run(engine.clone());
-        match own {
-            Some(own) => {
-                let thread = std::thread::Builder::new().name("fencelock-watchdog".into());
-                thread.spawn(move || own.block_on(watchdog)).map_err(cannot_start)?;
-            }
-            None => drop(tokio::spawn(watchdog)),
-        }
-        pump::spawn(&engine);
-        Ok(Arc::new(Handle(engine)))
+        Ok(engine)
     }
 
     fn is_real_time(&self) -> bool {

@@ -38,7 +38,7 @@ pub(super) fn spawn(engine: &Arc<Engine>) {
     });
 }
 
-async fn run(engine: Arc<Engine>, store: Arc<dyn Store>) {
+pub(super) async fn run(engine: Arc<Engine>, store: Arc<dyn Store>) {
     let alarm = engine.table.lock().agenda.alarm.clone();
     let mut flights = FuturesUnordered::new();
     let mut timer = pin!(sleep(Duration::ZERO));

@@ -48,7 +48,7 @@ pub(crate) trait Store: Send + Sync + 'static {
 
     /// How much of a lease is not counted on, as clocks drift and timers fire late.
     fn margin(&self, lease: Duration) -> Duration {
-        lease / 20 + Duration::from_millis(5)
+        default_margin(lease)
     }
 
     /// A small number that is equal for names on one server. A batch holds one route, so that a
@@ -78,6 +78,10 @@ pub(crate) trait Store: Send + Sync + 'static {
 
     /// Checks the store's set-up, also where [`Store::ready`] refuses it.
     fn diagnose<'a>(&'a self, name: Option<&'a Name>) -> BoxFuture<'a, Vec<Finding>>;
+}
+
+pub(crate) fn default_margin(lease: Duration) -> Duration {
+    lease / 20 + Duration::from_millis(5)
 }
 
 #[derive(Clone, Copy, Debug)]
