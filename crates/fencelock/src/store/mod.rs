@@ -10,6 +10,8 @@ pub(crate) mod quorum;
 mod redis;
 #[cfg(feature = "sql")]
 pub(crate) mod sql;
+#[cfg(feature = "zookeeper")]
+mod zookeeper;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -206,6 +208,8 @@ pub(crate) fn open(mut address: Address, context: Context) -> Result<Arc<dyn Sto
         "sqlite" => sql::sqlite::open(&mut address, context)?,
         #[cfg(feature = "redis")]
         scheme if redis::serves(scheme) => redis::open(&mut address, context)?,
+        #[cfg(feature = "zookeeper")]
+        "zookeeper" => zookeeper::open(&mut address, context)?,
         scheme => return Err(no_such_store(scheme)),
     };
     address.finish()?;
