@@ -5,3 +5,4 @@ mod memory;
 mod redis;
 mod sql;
 mod support;
+mod zookeeper;
