@@ -113,7 +113,8 @@ async fn a_waiter_whose_runtime_is_blocked_is_passed_over() {
 
 #[tokio::test]
 async fn an_expired_session_is_replaced_and_its_claims_stay_lost() {
-    let ((a, relay), b) = (relayed_client("expiry", "lease=4s&timeout=4s").await, client("expiry").await);
+    let ((a, relay), b) =
+        (relayed_client("expiry", "lease=4s&timeout=4s").await, client("expiry").await);
     let old = a.lock("job").await.unwrap();
     relay.blackhole();
     b.lock("job").await.unwrap().release().await.unwrap();
