@@ -15,7 +15,7 @@ use crate::clock::Moment;
 use crate::name::Name;
 use crate::{Error, Result};
 
-/// The transaction that ends a session lists its ephemeral nodes. One above `jute.maxbuffer`
+/// The transaction that ends a session lists its ephemeral nodes. One far above `jute.maxbuffer`
 /// (1,048,575 bytes by default) can be read neither by the followers nor from the log.
 const MAX_SESSION_BYTES: usize = 1_000_000;
 

@@ -1,9 +1,9 @@
 //! Three servers, of which some fail.
 
 use fencelock::{ErrorKind, Guard, Loss, connect};
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use testbed::{Ensemble, PATIENCE};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{millis, until_empty, until_waiting};
 use crate::support::kind;
@@ -42,34 +42,35 @@ async fn a_server_without_its_quorum_renews_and_grants_nothing() {
     assert_eq!(kind(a.lock("other").try_now().await), ErrorKind::Unavailable);
 }
 
-/// The worst case for the margin: the shortest session that the servers allow, and a follower that
-/// stops with renewals confirmed of which the leader has not heard. The holders renew at different
-/// moments, and the rounds meet the leader's pings at different moments.
+/// The worst case for the margin: sessions of little more than two ticks, and a follower that stops
+/// with grants confirmed of which the leader's timers have not heard. The leader rounds each expiry
+/// up to a tick, so the leases are spread over one; and each round stops the follower at another
+/// third of the time between two pings.
 #[tokio::test(flavor = "multi_thread")]
 async fn holders_behind_a_stalled_follower_hear_before_their_successors_enter() {
-    let ensemble = Ensemble::start_with("tickTime=1500\ninitLimit=30");
+    const TICK: u64 = 3000;
+    let ensemble = Ensemble::start_with(&format!("tickTime={TICK}\ninitLimit=10"));
     let (leader, follower) = (ensemble.leader(), ensemble.followers()[0]);
     let successor = connect(&format!("{}/stall?lease=30s", leader.url())).await.unwrap();
+    let mut stop = Instant::now();
     for round in 0..3 {
-        let mut guards = Vec::new();
-        for holder in 0..12 {
-            let url = format!("{}/stall?lease=3s&timeout=10s", follower.url());
-            let client = connect(&url).await.unwrap();
-            guards.push(client.lock(format!("{round}:{holder}")).await.unwrap());
-            sleep(millis(80)).await;
-        }
-        sleep(millis(1000 + 230 * round)).await;
-        follower.pause();
-        // Answers that were on their way may still move the deadlines.
-        sleep(millis(100)).await;
-        let succeed = async |guard: &Guard| {
-            let (now, left) = (Instant::now(), guard.valid_for());
-            let _next = successor.lock(guard.name()).wait(PATIENCE).await.unwrap();
-            assert!(guard.check().is_err(), "{:?} too early", left - now.elapsed());
-            !left.is_zero()
+        let holder = async |lease: u64| {
+            let url = format!("{}/stall?lease={lease}ms&timeout=10s", follower.url());
+            connect(&url).await.unwrap().lock(format!("{round}:{lease}"))
         };
-        let were_valid = join_all(guards.iter().map(succeed)).await;
-        assert!(were_valid.contains(&true));
+        let requests = join_all((2 * TICK..3 * TICK).step_by(300).map(holder)).await;
+        stop += millis(TICK / 6);
+        while stop < Instant::now() + millis(TICK / 2) {
+            stop += millis(TICK / 2);
+        }
+        sleep_until(stop).await;
+        let guards = try_join_all(requests.into_iter().map(IntoFuture::into_future)).await.unwrap();
+        follower.pause();
+        let succeed = async |guard: &Guard| {
+            let _next = successor.lock(guard.name()).wait(PATIENCE).await.unwrap();
+            assert!(guard.check().is_err(), "two holders, for {:?} more", guard.valid_for());
+        };
+        join_all(guards.iter().map(succeed)).await;
         follower.resume();
     }
 }

@@ -3,8 +3,9 @@
 use fencelock::{ErrorKind, Loss, connect};
 use testbed::{Direction, PATIENCE, Port, ZooKeeper, eventually, eventually_async};
 use tokio::time::sleep;
+use zookeeper_client::{Acl, AuthId, Permission};
 
-use super::{LONG, SERVER, client, millis, relayed_client, until_empty, until_waiting};
+use super::{LONG, SERVER, client, millis, raw, relayed_client, until_empty, until_waiting, url};
 use crate::support::kind;
 
 #[tokio::test]
@@ -53,16 +54,16 @@ async fn a_place_that_could_not_be_left_goes_when_the_link_is_back() {
 
 #[tokio::test]
 async fn a_release_that_outlasts_the_engines_patience_still_happens() {
-    // A server that is down ends no session, and gives each a new timeout when it is back.
-    let server = ZooKeeper::start();
-    let url = format!("{}/failed-release?lease=3s&timeout=1s", server.url());
-    let a = connect(&url).await.unwrap();
-    let guard = a.lock("job").await.unwrap();
-    server.kill();
-    assert!(guard.release().await.is_err());
+    let a = connect(&url("failed-release", "lease=4s&timeout=4s")).await.unwrap();
+    let (guard, zk) = (a.lock("123456789").await.unwrap(), raw(&SERVER).await);
+    let dir = "/failed-release/v1/c3/123456789";
+    let allow = |permission| [Acl::new(permission, AuthId::anyone())];
+    zk.set_acl(dir, &allow(Permission::READ | Permission::ADMIN), None).await.unwrap();
+    assert_eq!(kind(guard.release().await), ErrorKind::Denied);
+    // It returns when the engine has given up.
     a.close(PATIENCE).await.unwrap();
-    server.restart();
-    until_empty(&server, "failed-release").await;
+    zk.set_acl(dir, &allow(Permission::ALL), None).await.unwrap();
+    until_empty(&SERVER, "failed-release").await;
 }
 
 #[tokio::test]
@@ -104,7 +105,7 @@ async fn a_waiter_whose_runtime_is_blocked_is_passed_over() {
     until_waiting(&holder, "job", 1).await;
     drop(guard);
     let overtake = || {
-        let next = fencelock::blocking::connect(&super::url("blocked", LONG)).unwrap();
+        let next = fencelock::blocking::connect(&url("blocked", LONG)).unwrap();
         next.lock("job").acquire().unwrap().token()
     };
     let token = std::thread::spawn(overtake).join().unwrap();

@@ -125,7 +125,7 @@ async fn a_session_takes_no_more_locks_than_the_server_can_log_the_end_of() {
     let url = format!("{}/full?lease=10s&timeout=30s", server.url());
     let relay = Relay::to(server.addr());
     let a = connect(&relay.reroute(&url)).await.unwrap();
-    let names = (0..800).map(|n| format!("{n:04}{}", "/".repeat(508)));
+    let names = (0..1500).map(|n| format!("{n:04}{}", "/".repeat(508)));
     let outcomes = join_all(names.map(|name| a.lock(name).into_future())).await;
     let refused = outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
     assert!(refused.clone().all(|error| error.kind() == ErrorKind::Unsupported));
