@@ -27,8 +27,8 @@ pub(super) fn is_single(changes: &[Change], held: bool) -> bool {
     !held && matches!(changes, [change] if change.draws == 0 && change.seen != ABSENT)
 }
 
-fn join(changes: &[&Change], glue: &str, each: impl Fn(&Change) -> String) -> String {
-    changes.iter().map(|change| each(change)).collect::<Vec<_>>().join(glue)
+fn join(changes: &[&Change], each: impl Fn(&Change) -> String) -> String {
+    changes.iter().map(|change| each(change)).collect::<Vec<_>>().join(",")
 }
 
 impl Script {
@@ -40,17 +40,15 @@ impl Script {
             changes.iter().filter(|change| test(change)).collect()
         };
         let name = |change: &Change| words.bytes(&change.key);
-        let as_seen = |changes: &[&Change]| {
-            join(changes, " OR ", |change| {
-                let live = change.read_at.map_or(format!(" AND expires > {now}"), |_| "".into());
-                format!("name = {} AND version = {}{live}", name(change), change.seen)
-            })
+        // Versions are random, so no row has another name's. Pairs joined by OR plan far slower.
+        let with_versions = |changes: &[&Change], version: fn(&Change) -> i64| {
+            let versions = join(changes, |change| version(change).to_string());
+            format!("name IN ({}) AND version IN ({versions})", join(changes, name))
         };
-        let as_written = |changes: &[&Change]| {
-            join(changes, " OR ", |change| {
-                format!("name = {} AND version = {}", name(change), change.version)
-            })
-        };
+        let guessed = changes.iter().any(|change| change.read_at.is_none());
+        let live = if guessed { format!(" AND expires > {now}") } else { String::new() };
+        let as_seen = |changes: &[&Change]| with_versions(changes, |change| change.seen) + &live;
+        let as_written = |changes: &[&Change]| with_versions(changes, |change| change.version);
         let values = |change: &Change| {
             let written = change.read_at.map_or(now.to_string(), |time| time.to_string());
             let expires = format!("{written} + {}", change.ttl);
@@ -89,7 +87,7 @@ impl Script {
             body += &format!(
                 "INSERT INTO fencelock_locks (name, token, version, written, expires, ledger) \
                  VALUES {} {unless_present};",
-                join(&inserted, ",", row)
+                join(&inserted, row)
             );
         }
         // Only now that the rows are locked is every earlier grant of these names sure to be seen.
