@@ -31,6 +31,7 @@ pub(super) mod sqlite;
 pub(crate) mod words;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
@@ -62,6 +63,7 @@ struct Shared {
     /// Connections on the application's runtime, and on the watchdog's.
     foreground: Pool,
     background: Pool,
+    has_seen_tables: AtomicBool,
     hints: Hints,
     swept: Mutex<Instant>,
 }
@@ -87,6 +89,7 @@ fn open(
         // Renewals come back sooner after a conflict, and never wait for a connection: the
         // watchdog limits its own calls.
         background: Pool::new(64, Duration::from_millis(1)),
+        has_seen_tables: AtomicBool::new(false),
         hints: Hints::default(),
         swept: Mutex::new(Instant::now()),
     });

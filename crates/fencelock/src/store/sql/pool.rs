@@ -3,6 +3,7 @@
 //! sqlx's pool would cost a round trip at each return, and would take back a connection whose
 //! call was cancelled in the middle of a transaction.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
@@ -24,7 +25,8 @@ pub(super) struct Pool {
     pub pause: Duration,
 }
 
-/// A connection on loan. If it was closed while idle, its first call is sent again on a new one.
+/// A connection on loan. If its first call fails, as when it was closed while idle or the tables
+/// have gone, that call is sent again on a new one.
 pub(super) struct Lent<'a> {
     link: Box<dyn Link>,
     may_be_stale: bool,
@@ -86,11 +88,14 @@ impl Pool {
             idle.retain(|(since, _)| since.elapsed() < IDLE);
             idle.pop()
         };
-        let may_be_stale = reused.is_some();
+        let may_be_stale = reused.is_some() || shared.has_seen_tables.load(Relaxed);
         let link = match reused {
-            Some((_, link)) => link,
-            None => shared.open().await.map_err(Error::changed_nothing)?,
+            Some((_, link)) => Ok(link),
+            // A renewal that has to connect first has no time to spare for checks.
+            None if may_be_stale => shared.connect().await,
+            None => shared.open().await,
         };
+        let link = link.map_err(Error::changed_nothing)?;
         let loan = Loan { pool: self, ended_well: false, _room: room };
         Ok(Lent { link, may_be_stale, has_resent: false, shared, loan })
     }
@@ -109,10 +114,11 @@ impl Shared {
         self.within(1, attempts).await
     }
 
-    /// Each new connection checks the tables, so a database that was emptied gets them again.
+    /// Connects and checks the tables, so that a database that was emptied gets them again.
     async fn open(&self) -> Result<Box<dyn Link>> {
         let mut link = self.connect().await?;
         schema::prepare(&*self.dialect, &mut Patient(&mut *link)).await?;
+        self.has_seen_tables.store(true, Relaxed);
         Ok(link)
     }
 
