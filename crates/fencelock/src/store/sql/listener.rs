@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
-use sqlx::{ConnectOptions, Connection, Executor, PgConnection, Row};
+use sqlx::{AssertSqlSafe, ConnectOptions, Connection, Executor, PgConnection, Row};
 use tokio::time::{sleep, timeout};
 
 use super::row::name_of;
@@ -22,20 +22,18 @@ pub(super) struct Listener {
     is_listening: AtomicBool,
 }
 
-/// Whether sessions are shared, so that a `LISTEN` would stay behind on somebody else's backend.
-/// A pooler either gives one connection several backends, or two connections the same.
-pub(super) async fn is_pooled(options: &PgConnectOptions) -> sqlx::Result<bool> {
-    async fn backend(connection: &mut PgConnection) -> sqlx::Result<i32> {
-        connection.fetch_one("SELECT pg_backend_pid()").await?.try_get(0)
+/// Whether two connections are seen to share backends. A busy pooler may hide that by chance.
+async fn share_backends(one: &mut PgListener, other: &mut PgConnection) -> sqlx::Result<bool> {
+    const BACKEND: &str = "SELECT pg_backend_pid()";
+    let mut seen = None;
+    for _ in 0..3 {
+        let own: i32 = one.fetch_one(BACKEND).await?.try_get(0)?;
+        let pair = (own, other.fetch_one(BACKEND).await?.try_get(0)?);
+        if pair.0 == pair.1 || *seen.get_or_insert(pair) != pair {
+            return Ok(true);
+        }
     }
-    let (mut one, mut other) = (options.connect().await?, options.connect().await?);
-    let own = backend(&mut one).await?;
-    let is_pooled = backend(&mut one).await? != own
-        || backend(&mut other).await? == own
-        || backend(&mut one).await? != own;
-    one.close().await?;
-    other.close().await?;
-    Ok(is_pooled)
+    Ok(false)
 }
 
 impl Listener {
@@ -62,16 +60,29 @@ impl Listener {
         }
     }
 
-    async fn listen(&self) -> sqlx::Result<()> {
-        if self.in_time(is_pooled(&self.options)).await? {
-            return Ok(());
-        }
+    /// A connection that has been shown to hear this client's channel; `None` behind a pooler.
+    pub async fn subscribe(&self) -> sqlx::Result<Option<PgListener>> {
         let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
         let pool = pool.connect_lazy_with(self.options.clone());
         let mut listener = self.in_time(PgListener::connect_with(&pool)).await?;
         listener.eager_reconnect(false);
+        let mut other = self.in_time(self.options.connect()).await?;
+        // A LISTEN through a pooler would stay behind on somebody else's backend.
+        if self.in_time(share_backends(&mut listener, &mut other)).await? {
+            return Ok(None);
+        }
         let channel = format!("fencelock_{}", self.context.identity.client);
         self.in_time(listener.listen(&channel)).await?;
+        self.in_time(other.execute(AssertSqlSafe(format!("NOTIFY {channel}")))).await?;
+        self.in_time(other.close()).await?;
+        match timeout(self.context.timeout, listener.try_recv()).await {
+            Ok(heard) => heard?.ok_or(sqlx::Error::PoolClosed).map(|_| Some(listener)),
+            Err(_) => Ok(None),
+        }
+    }
+
+    async fn listen(&self) -> sqlx::Result<()> {
+        let Some(mut listener) = self.subscribe().await? else { return Ok(()) };
         self.is_listening.store(true, Ordering::Relaxed);
         (self.context.wake)(None);
         loop {

@@ -9,7 +9,7 @@ use sqlx::{ConnectOptions, PgConnection, Postgres};
 
 use super::dialect::{Check, Dialect, SILENCE, Swapped};
 use super::link::{self, Failure, Link, Output, Patient, garbled};
-use super::listener::{self, Listener};
+use super::listener::Listener;
 use super::row::Change;
 use super::server::{self, Durability, Meaning, Server, Tls};
 use super::words::{POSTGRES as WORDS, Words};
@@ -214,9 +214,9 @@ impl Dialect for Database {
 
     fn examine(&self) -> BoxFuture<'_, Vec<Finding>> {
         Box::pin(async {
-            vec![match listener::is_pooled(&self.options).await {
-                Ok(false) => Finding::ok("pooler", "sessions are direct, so waiters are woken"),
-                Ok(true) => Finding::warning(
+            vec![match self.listener.subscribe().await {
+                Ok(Some(_)) => Finding::ok("pooler", "sessions are direct, so waiters are woken"),
+                Ok(None) => Finding::warning(
                     "pooler",
                     "a pooler shares sessions, so LISTEN does not work and waiters poll",
                     "for quicker hand-overs, connect directly or in session mode",

@@ -82,6 +82,19 @@ async fn a_pooler_is_noticed() {
     assert_eq!(level(&lifo.url(Db::postgres().server()), "pooler").await, Level::Warning);
 }
 
+#[tokio::test]
+async fn a_busy_pooler_is_never_taken_for_a_direct_connection() {
+    let db = Db::pgbouncer();
+    let url = format!("{}?timeout=3s", db.url);
+    let examine_often = async |_| {
+        for _ in 0..10 {
+            let findings = examine(&url, None).await.unwrap().findings;
+            assert!(!findings.iter().any(|it| (it.check, it.level) == ("pooler", Level::Ok)));
+        }
+    };
+    futures_util::future::join_all((0..16).map(examine_often)).await;
+}
+
 fn set(server: &Postgres, setting: &str) {
     server.database().sql(&format!("ALTER SYSTEM SET {setting}"));
     server.database().sql("SELECT pg_reload_conf()");
