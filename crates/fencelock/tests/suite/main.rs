@@ -3,6 +3,7 @@
 mod fence;
 mod memory;
 mod redis;
+mod sharing;
 mod sql;
 mod support;
 mod zookeeper;

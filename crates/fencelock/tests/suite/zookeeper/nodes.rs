@@ -135,7 +135,8 @@ async fn a_session_takes_no_more_locks_than_the_server_can_log_the_end_of() {
     assert_eq!(b.list("").await.unwrap().len(), held);
 
     relay.refuse();
-    until_empty(&server, "full").await;
+    let ended = async || b.list("").await.is_ok_and(|held| held.is_empty());
+    eventually_async(PATIENCE, "the session to end", ended).await;
     server.restart();
     connect(&url).await.unwrap().lock(NAME).await.unwrap().release().await.unwrap();
 }
