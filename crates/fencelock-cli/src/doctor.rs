@@ -1,6 +1,6 @@
 //! `fencelock doctor`.
 
-use std::io;
+use std::io::{self, IsTerminal};
 
 use fencelock::doctor::{self, Level, Promise, Report, Verdict};
 use serde_json::{Value, json};
@@ -52,11 +52,23 @@ fn verdict(report: &Report, promise: Promise) -> &'static str {
 }
 
 fn print(report: &Report) -> io::Result<()> {
-    output::print_table(report.findings.iter().flat_map(|finding| {
-        let found = [level(finding.level).into(), finding.check.into(), finding.detail.clone()];
-        let fix = finding.fix.iter().map(|fix| ["".into(), "".into(), format!("fix: {fix}")]);
-        [found].into_iter().chain(fix)
-    }))?;
+    let checks = report.findings.iter().map(|finding| finding.check.len()).max().unwrap_or(0);
+    let width = match io::stdout().is_terminal() {
+        true => output::columns().saturating_sub("unknown".len() + checks + 4).max(20),
+        false => usize::MAX,
+    };
+    let mut rows = Vec::new();
+    for finding in &report.findings {
+        let mut heading = [level(finding.level), finding.check];
+        let fix = finding.fix.as_ref().map(|fix| format!("fix: {fix}"));
+        for text in [&finding.detail].into_iter().chain(&fix) {
+            for line in textwrap::wrap(text, width) {
+                let [level, check] = std::mem::take(&mut heading);
+                rows.push([level, check, &line].map(String::from));
+            }
+        }
+    }
+    output::print_table(rows.into_iter())?;
     output::print("\nOn this store:")?;
     let verdicts = Promise::ALL.map(|it| [verdict(report, it).to_owned(), it.to_string()]);
     output::print_table(verdicts.into_iter())

@@ -4,11 +4,10 @@ use std::borrow::Cow;
 use std::io::{self, BufWriter, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use ratatui::crossterm::execute;
-use ratatui::crossterm::style::Print;
-use ratatui::crossterm::terminal::{Clear, ClearType, DisableLineWrap, EnableLineWrap};
+use ratatui::crossterm::terminal::{self, Clear, ClearType};
 use serde::Serialize;
 use tabwriter::TabWriter;
+use unicode_truncate::UnicodeTruncateStr;
 
 /// Whether the cursor is on a line that [`show_progress`] wrote.
 static PROGRESS_SHOWN: AtomicBool = AtomicBool::new(false);
@@ -42,13 +41,27 @@ pub fn say(message: &str) {
     to_stderr(&format!("fencelock: {}\n", lines.join("\n")));
 }
 
+/// The terminal's width. One that has not been given a size says zero.
+pub fn columns() -> usize {
+    terminal::window_size()
+        .ok()
+        .filter(|size| size.columns > 0)
+        .map_or(80, |size| size.columns.into())
+}
+
+/// The start of `text`, in `width` columns.
+pub fn shorten(text: &str, width: usize) -> String {
+    match text.unicode_truncate(width).0 == text {
+        true => text.to_owned(),
+        false => format!("{}…", text.unicode_truncate(width.saturating_sub(1)).0),
+    }
+}
+
 /// Shows a line that the next one replaces. Stderr must be a terminal.
 pub fn show_progress(line: &str) {
     PROGRESS_SHOWN.store(true, Ordering::Relaxed);
-    let (line, clear) =
-        (format!("\rfencelock: {}", printable(line)), Clear(ClearType::CurrentLine));
-    let _ =
-        execute!(BufWriter::new(io::stderr()), clear, DisableLineWrap, Print(line), EnableLineWrap);
+    let line = shorten(&format!("fencelock: {}", printable(line)), columns() - 1);
+    to_stderr(&format!("\r{}{line}", Clear(ClearType::CurrentLine)));
 }
 
 pub fn clear_progress() {

@@ -10,6 +10,8 @@ use crate::failure;
 
 /// Run a command while holding a lock
 ///
+/// For example: fencelock run -w 30s backup -- ./backup.sh --full
+///
 /// The command gets FENCELOCK_NAME and FENCELOCK_TOKEN, and for each name in the order given
 /// FENCELOCK_NAME_1, FENCELOCK_TOKEN_1 and so on. If the lock is about to be lost, the command and
 /// all that it started get TERM, then KILL, before anybody else can have the lock.
@@ -52,7 +54,7 @@ pub struct Args {
     /// The lock's name; several are taken together or not at all
     #[arg(value_name = "NAME", required = true)]
     pub names: Vec<String>,
-    /// The command and its arguments
+    /// The command and its arguments, after --
     #[arg(last = true, required = true, value_hint = ValueHint::CommandName)]
     pub command: Vec<OsString>,
 }

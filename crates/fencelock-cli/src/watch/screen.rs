@@ -8,23 +8,23 @@ use ratatui::Frame;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
 use ratatui::style::{Color, Stylize};
-use ratatui::text::{Line, Span};
+use ratatui::text::Span;
 use ratatui::widgets::{Row, Table};
 use tokio::sync::mpsc;
 
 use super::Looks;
 use crate::failure::Outcome;
-use crate::output::printable;
+use crate::output::{printable, shorten};
 use crate::sys::Signals;
 use crate::view;
 
 const BAR: usize = 10;
-/// Where the lease's bar goes among [`view::COLUMNS`].
-const LEFT: usize = 5;
-/// The columns that a narrow terminal does without, first to last: mode, label, held, token.
-const OPTIONAL: [usize; 4] = [1, 7, 4, 2];
-/// Names and labels take the room that the other columns leave, and at least this much.
-const FREE_TEXT: [usize; 2] = [0, 7];
+/// The screen has [`view::COLUMNS`], with the lease's bar put in here.
+const BAR_COLUMN: usize = 6;
+/// The columns that a narrow terminal does without, first to last: mode, label, held, token, bar.
+const OPTIONAL: [usize; 5] = [1, 8, 4, 2, BAR_COLUMN];
+/// Names and labels take the room that the other columns leave, and at least [`MIN_TEXT`].
+const FREE_TEXT: [usize; 2] = [0, 8];
 const MIN_TEXT: usize = 16;
 
 struct Screen<'a> {
@@ -124,14 +124,15 @@ impl Screen<'_> {
 
     /// Only the rows on the screen are built, so the number of locks does not slow it.
     fn table(&self, width: usize) -> Table<'static> {
-        let row = |(status, holder)| {
-            let mut cells =
-                view::row(status, holder).map(|it| Line::raw(printable(&it).into_owned()));
-            cells[LEFT].spans.insert(0, bar(holder));
+        let row = |cells: [String; 8], bar: Span<'static>| {
+            let mut cells = Vec::from(cells.map(|it| Span::raw(printable(&it).into_owned())));
+            cells.insert(BAR_COLUMN, bar);
             cells
         };
-        let shown = view::holders(&self.locks).skip(self.top).take(self.page).map(row);
-        let rows: Vec<_> = [view::COLUMNS.map(Line::raw)].into_iter().chain(shown).collect();
+        let shown = view::holders(&self.locks).skip(self.top).take(self.page);
+        let shown = shown.map(|(status, holder)| row(view::row(status, holder), bar(holder)));
+        let header = row(view::COLUMNS.map(Into::into), "LEASE".into());
+        let rows: Vec<_> = [header].into_iter().chain(shown).collect();
 
         let widest = |column: usize| rows.iter().map(|row| row[column].width()).max().unwrap_or(0);
         let least = |column: &usize| match FREE_TEXT.contains(column) {
@@ -139,7 +140,7 @@ impl Screen<'_> {
             false => widest(*column),
         };
         let needed = |columns: &[usize]| columns.iter().map(|it| least(it) + 2).sum::<usize>() - 2;
-        let mut columns: Vec<_> = (0..view::COLUMNS.len()).collect();
+        let mut columns: Vec<_> = (0..rows[0].len()).collect();
         for optional in OPTIONAL {
             if needed(&columns) > width {
                 columns.retain(|column| *column != optional);
@@ -149,22 +150,25 @@ impl Screen<'_> {
         let widths = columns.iter().map(|column| {
             let extra = spare.min(widest(*column) - least(column));
             spare -= extra;
-            (least(column) + extra) as u16
+            least(column) + extra
         });
         let widths: Vec<_> = widths.collect();
-        let mut rows = rows.iter().map(|row| Row::new(columns.iter().map(|it| row[*it].clone())));
+        let mut rows = rows.iter().map(|row| {
+            let cells = columns.iter().map(|column| &row[*column]).zip(&widths);
+            Row::new(
+                cells.map(|(cell, width)| Span::styled(shorten(&cell.content, *width), cell.style)),
+            )
+        });
         let header = rows.next().unwrap_or_default().reversed();
-        Table::new(rows, widths).header(header).column_spacing(2)
+        Table::new(rows, widths.iter().map(|width| *width as u16)).header(header).column_spacing(2)
     }
 }
 
 /// The lease that is left. A live holder renews before half is gone.
 fn bar(holder: &Holder) -> Span<'static> {
     let share = |(ttl, lease): (Duration, Duration)| ttl.div_duration_f64(lease).min(1.0);
-    let Some(share) = holder.ttl.zip(holder.lease).map(share) else {
-        return " ".repeat(BAR + 1).into();
-    };
+    let Some(share) = holder.ttl.zip(holder.lease).map(share) else { return Span::default() };
     let full = (share * BAR as f64).ceil() as usize;
     let colour = if holder.revoked || share < 0.5 { Color::Red } else { Color::Green };
-    format!("{}{} ", "█".repeat(full), "░".repeat(BAR - full)).fg(colour)
+    format!("{}{}", "█".repeat(full), "░".repeat(BAR - full)).fg(colour)
 }
