@@ -1,6 +1,6 @@
 //! One tour of the subcommands on each of the other stores.
 
-use testbed::{Cluster, MariaDb, Postgres, Redis};
+use testbed::{Cluster, Ensemble, MariaDb, Postgres, Redis};
 
 use crate::bed::Bed;
 
@@ -41,4 +41,11 @@ fn redlock() {
     let nodes = [(); 3].map(|()| Redis::start());
     let hosts = nodes.each_ref().map(|node| node.addr().to_string()).join(",");
     tour(&format!("redlock://{hosts}?lease=4s&accept=restart"));
+}
+
+/// Here the least of the lease counts, so TERM has the least room after a renewal is due.
+#[test]
+fn zookeeper_ensemble() {
+    let store = Ensemble::start();
+    tour(&format!("{}?lease=4s", store.url()));
 }
