@@ -19,7 +19,7 @@ use crate::support::kind;
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/sharing");
 
 enum Servers {
-    Single(Redis),
+    Single(Box<Redis>),
     Cluster(Cluster),
 }
 
@@ -139,7 +139,7 @@ fn shares_with_redis_py(servers: Servers) {
 
 #[test]
 fn redis_py_shares_a_single_server() {
-    shares_with_redis_py(Servers::Single(Redis::start()));
+    shares_with_redis_py(Servers::Single(Redis::start().into()));
 }
 
 #[test]

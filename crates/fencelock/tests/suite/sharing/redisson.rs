@@ -251,7 +251,7 @@ impl Pair {
 
 #[test]
 fn the_current_release_shares_a_single_server() {
-    shares(CURRENT, Servers::Single(Redis::start()));
+    shares(CURRENT, Servers::Single(Redis::start().into()));
 }
 
 #[test]
@@ -261,7 +261,7 @@ fn the_current_release_shares_a_cluster() {
 
 #[test]
 fn version_3_shares_a_single_server() {
-    shares(PREVIOUS, Servers::Single(Redis::start()));
+    shares(PREVIOUS, Servers::Single(Redis::start().into()));
 }
 
 #[test]

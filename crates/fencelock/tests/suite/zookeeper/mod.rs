@@ -65,6 +65,6 @@ fn a_standalone_server_conforms() {
 fn an_ensemble_conforms() {
     let ensemble = Ensemble::start();
     let servers = ensemble.nodes().iter().map(ZooKeeper::addr).collect();
-    let url = format!("{}/conforms?lease=6s&timeout=4s&tick=200ms", ensemble.url());
+    let url = format!("{}/conforms?lease=8s&timeout=4s&tick=200ms", ensemble.url());
     relayed_suite(url, servers).without(Ability::OwnLease).run();
 }
