@@ -42,7 +42,8 @@ impl Mode {
     }
 }
 
-/// The random id of one grant. It is written as 32 hexadecimal digits.
+/// The random id that tells one grant of a name from every other. It is written as 32 hexadecimal
+/// digits. Different names that were granted together can have the same one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ClaimId {
     pub(crate) client: ClientId,

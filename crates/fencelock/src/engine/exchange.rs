@@ -50,6 +50,8 @@ impl Table {
     pub fn take_flight(&mut self, now: Moment) -> Option<Flight> {
         let (route, names) = self.agenda.lanes.take()?;
         let (mut batch, mut grants, mut others) = (Batch::default(), Vec::new(), Vec::new());
+        // The names are distinct, so one id serves them all, and a store can write their claims alike.
+        let id = ClaimId { client: self.agenda.client, serial: self.agenda.next_serial() as u64 };
         for name in names {
             let Some(gate) = self.gates.get_mut(&name) else { continue };
             for grant in gate.releases.drain(..) {
@@ -59,10 +61,6 @@ impl Table {
                 }
             }
             if gate.wants_look(now) {
-                let id = ClaimId {
-                    client: self.agenda.client,
-                    serial: self.agenda.next_serial() as u64,
-                };
                 batch.acquires.extend(gate.look(|terms| Claim { name, id, terms }));
                 continue;
             }

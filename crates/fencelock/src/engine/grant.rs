@@ -34,7 +34,8 @@ struct Validity {
 
 /// What the watchdog is to do with a grant, and when.
 pub(super) struct Duty {
-    pub due: Moment,
+    /// With a number that no other grant on the schedule has.
+    pub due: (Moment, u64),
     pub phase: Phase,
     /// Work has run under it, or under the claim that it replaced, so `hold_at_least` applies.
     pub used: bool,
@@ -76,7 +77,7 @@ impl Grant {
             validity: Mutex::new(Validity { until, lost: None }),
             changed: Notify::new(),
             duty: Mutex::new(Duty {
-                due: Moment::NEVER,
+                due: (Moment::NEVER, 0),
                 phase: Phase::Held { renewing: false },
                 used: false,
             }),

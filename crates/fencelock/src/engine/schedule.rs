@@ -40,6 +40,7 @@ pub(super) enum Task {
 #[derive(Default)]
 pub(super) struct Schedule {
     grants: BTreeMap<(Moment, u64), Arc<Grant>>,
+    entries: u64,
     pub alarm: Arc<Notify>,
     /// When the watchdog wakes by itself. Only something due earlier costs a thread's wake-up.
     pub wakes_at: Moment,
@@ -65,10 +66,10 @@ impl Schedule {
     }
 
     fn set(&mut self, grant: &Arc<Grant>, duty: &mut Duty, due: Moment) {
-        let serial = grant.claim.id.serial;
-        let known = self.grants.remove(&(duty.due, serial));
-        self.grants.insert((due, serial), known.unwrap_or_else(|| grant.clone()));
-        duty.due = due;
+        let known = self.grants.remove(&duty.due);
+        self.entries += 1;
+        duty.due = (due, self.entries);
+        self.grants.insert(duty.due, known.unwrap_or_else(|| grant.clone()));
         self.stirred = true;
         if due < self.wakes_at {
             self.wakes_at = due;
@@ -76,8 +77,8 @@ impl Schedule {
         }
     }
 
-    fn finish(&mut self, grant: &Grant, duty: &mut Duty) {
-        self.grants.remove(&(duty.due, grant.claim.id.serial));
+    fn finish(&mut self, duty: &mut Duty) {
+        self.grants.remove(&duty.due);
         duty.phase = Phase::Done;
     }
 
@@ -91,7 +92,7 @@ impl Schedule {
     /// Drops a grant that the store is known not to have.
     pub fn forget(&mut self, grant: &Grant, now: Moment) {
         grant.lose(now, Loss::Released);
-        self.finish(grant, &mut grant.duty.lock());
+        self.finish(&mut grant.duty.lock());
     }
 
     /// Stops renewing, and returns whether a release is now to be sent.
@@ -129,7 +130,7 @@ impl Schedule {
             Ok(_) if releasing.crossed => return self.release_again(grant, &mut duty, now),
             // After a second send, the first may be what removed it.
             Ok(found) if found || releasing.quiet || releasing.sends > 1 => {
-                return self.finish(grant, &mut duty);
+                return self.finish(&mut duty);
             }
             Ok(_) => {
                 grant.meters.releases_not_owner.increment(1);
@@ -138,7 +139,7 @@ impl Schedule {
                     .report
                     .take()
                     .map(|report| report.send(Err(Error::lost(name, Loss::Gone))));
-                return self.finish(grant, &mut duty);
+                return self.finish(&mut duty);
             }
             Err(error) => error,
         };
@@ -154,7 +155,7 @@ impl Schedule {
         releasing.report.take().map(|report| report.send(Err(error)));
         match now - releasing.since < grant.claim.terms.lease {
             true => self.set(grant, &mut duty, now + retry_pause(grant)),
-            false => self.finish(grant, &mut duty),
+            false => self.finish(&mut duty),
         }
     }
 

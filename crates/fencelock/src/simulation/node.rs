@@ -132,7 +132,7 @@ impl Node {
         if self.plan.has(Safeguard::RoundTwo) {
             self.counter = self.counter.max(last.get());
         }
-        self.claims().any(|id| id == acquire.claim.id)
+        self.has(&acquire.claim.name, acquire.claim.id)
     }
 
     /// Has the name's holders told, at their next renewal, to stop.
@@ -141,9 +141,9 @@ impl Node {
         self.update(name, |ledger, _| ledger.revoke(now, crate::Revoke::Gracefully));
     }
 
-    pub fn claims(&self) -> impl Iterator<Item = ClaimId> {
-        let holders = self.ledgers.values().flat_map(|ledger| &ledger.holders);
-        holders.filter(|holder| holder.until > self.now).map(|holder| holder.id)
+    pub fn has(&self, name: &Name, claim: ClaimId) -> bool {
+        let mut holders = self.ledgers.get(name).into_iter().flat_map(|ledger| &ledger.holders);
+        holders.any(|holder| holder.id == claim && holder.until > self.now)
     }
 
     /// Whether a claim or a place has yet to lapse.

@@ -236,14 +236,14 @@ impl World {
         }
         for release in &batch.releases {
             if self.plan.climate != Climate::Storm && release.linger.is_zero() {
-                tokio::spawn(self.clone().expect_gone(release.id));
+                tokio::spawn(self.clone().expect_gone(release.name.clone(), release.id));
             }
         }
     }
 
-    async fn expect_gone(self: Arc<Self>, claim: ClaimId) {
+    async fn expect_gone(self: Arc<Self>, name: crate::name::Name, claim: ClaimId) {
         sleep(PROMPTLY).await;
-        let has = |node: &usize| self.node(*node, |node| node.claims().any(|id| id == claim));
+        let has = |node: &usize| self.node(*node, |node| node.has(&name, claim));
         if (0..self.plan.nodes).filter(has).count() > self.plan.nodes / 2 {
             self.breach(Promise::NoGhost, format_args!("{claim} outlasts its release"));
         }

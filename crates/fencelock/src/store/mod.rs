@@ -145,7 +145,7 @@ impl Answers {
     }
 }
 
-/// One look at a name. Each look has a new claim id; a release follows one whose outcome is unknown.
+/// One look at a name. Its claim id is new to the name; a release follows one whose outcome is unknown.
 #[derive(Clone, Debug)]
 pub(crate) struct Acquire {
     pub claim: Claim,

@@ -3,14 +3,13 @@
 //! Every script takes runs of like calls, and answers with two numbers and then details for only
 //! those calls that have any. So an uncontended call costs Redis little more than its keys.
 
-use std::fmt::Write;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::{Cmd, RedisWrite, Value};
 
 use super::config::{Config, Redisson, Shape};
-use crate::claim::Terms;
+
 use crate::name::Name;
 use crate::store::{Acquire, Release, Renew};
 use crate::{ClaimId, Error, Mode, Result, Revoke};
@@ -106,68 +105,78 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Whether the two have the same settings.
+    /// Whether the two have the same claim id and settings.
     fn is_like(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Release(a), Self::Release(b)) => (a.mode, a.linger) == (b.mode, b.linger),
-            (Self::Acquire(a), Self::Acquire(b)) => {
-                (&a.claim.terms, a.place, a.replaces) == (&b.claim.terms, b.place, b.replaces)
+        self.id() == other.id()
+            && match (self, other) {
+                (Self::Release(a), Self::Release(b)) => (a.mode, a.linger) == (b.mode, b.linger),
+                (Self::Acquire(a), Self::Acquire(b)) => {
+                    (&a.claim.terms, a.place, a.replaces) == (&b.claim.terms, b.place, b.replaces)
+                }
+                (Self::Renew(a), Self::Renew(b)) => {
+                    (a.claim.terms.mode, a.ttl) == (b.claim.terms.mode, b.ttl)
+                }
+                _ => std::mem::discriminant(self) == std::mem::discriminant(other),
             }
-            (Self::Renew(a), Self::Renew(b)) => {
-                (a.claim.terms.mode, a.ttl) == (b.claim.terms.mode, b.ttl)
-            }
-            _ => std::mem::discriminant(self) == std::mem::discriminant(other),
-        }
     }
 
+    /// A run is its kind, its length, its claim id, and its settings.
     fn write_run(self, length: usize, config: &Config, cmd: &mut Cmd) {
+        let mut start = |kind: &str| {
+            cmd.arg(kind).arg(length);
+            match self.id() {
+                Some(id) => cmd.write_arg_fmt(id),
+                None => cmd.write_arg(b""),
+            }
+        };
         match self {
-            Self::Leave(_) => cmd.arg("leave").arg(length),
+            Self::Leave(_) => start("leave"),
             Self::Release(release)
                 if release.mode == Mode::Exclusive && release.linger.is_zero() =>
             {
-                cmd.arg("free").arg(length)
+                start("free")
             }
-            Self::Release(release) => {
-                cmd.arg("release").arg(length).arg(millis(release.linger)).arg(1)
+            Self::Release(release) | Self::Withdraw(release) => {
+                start("release");
+                cmd.arg(millis(release.linger)).arg(matches!(self, Self::Release(_)));
             }
-            Self::Withdraw(_) => cmd.arg("release").arg(length).arg(0).arg(0),
             Self::Acquire(acquire) => {
-                let (terms, who) = (&acquire.claim.terms, &config.context.identity);
-                let Terms { lease, label, .. } = terms;
-                let (mode, lease) = (mode_code(terms.mode), millis(*lease));
-                cmd.arg("acquire").arg(length).arg(&mode).arg(millis(terms.ttl()));
-                let label = label.as_deref().unwrap_or_default();
-                cmd.write_arg_fmt(format_args!(
-                    "1 {mode} {lease} {} {}\t{label}",
-                    who.pid, who.host
-                ));
-                match acquire.place {
-                    Some(_) if config.shape == Shape::Redlock => cmd.write_arg(b"waits"),
-                    Some(place) => {
-                        // Waiters look every second, so three cover a place unless its client is slow.
-                        let window = place.misses.min(14);
-                        let life = lease.min(3000.max(100 << window));
-                        cmd.write_arg_fmt(format_args!(
-                            "{} {window} {life}",
-                            place.rank.unwrap_or(0)
-                        ));
-                    }
-                    None => cmd.write_arg(b""),
-                }
-                cmd.arg(acquire.replaces.map(|id| id.to_string()).unwrap_or_default())
+                start("acquire");
+                write_terms(acquire, config, cmd);
             }
-            Self::Renew(renew) => cmd
-                .arg("renew")
-                .arg(length)
-                .arg(mode_code(renew.claim.terms.mode))
-                .arg(millis(renew.ttl)),
-            Self::Seal(_, first, last) => cmd.arg("seal").arg(length).arg(first).arg(last),
-            Self::Operate(_, None) => cmd.arg("inspect").arg(length),
-            Self::Operate(_, Some(Revoke::Gracefully)) => cmd.arg("revoke").arg(length),
-            Self::Operate(_, Some(Revoke::Now)) => cmd.arg("delete").arg(length),
-        };
+            Self::Renew(renew) => {
+                start("renew");
+                cmd.arg(mode_code(renew.claim.terms.mode)).arg(millis(renew.ttl));
+            }
+            Self::Seal(_, first, last) => {
+                start("seal");
+                cmd.arg(first).arg(last);
+            }
+            Self::Operate(_, None) => start("inspect"),
+            Self::Operate(_, Some(Revoke::Gracefully)) => start("revoke"),
+            Self::Operate(_, Some(Revoke::Now)) => start("delete"),
+        }
     }
+}
+
+/// Mode, ttl, mark, place, and the claim that it replaces.
+fn write_terms(acquire: &Acquire, config: &Config, cmd: &mut Cmd) {
+    let (terms, who) = (&acquire.claim.terms, &config.context.identity);
+    let (mode, lease) = (mode_code(terms.mode), millis(terms.lease));
+    cmd.arg(&mode).arg(millis(terms.ttl()));
+    let label = terms.label.as_deref().unwrap_or_default();
+    cmd.write_arg_fmt(format_args!("1 {mode} {lease} {} {}\t{label}", who.pid, who.host));
+    match acquire.place {
+        Some(_) if config.shape == Shape::Redlock => cmd.write_arg(b"waits"),
+        Some(place) => {
+            // Waiters look every second, so three cover a place unless its client is slow.
+            let window = place.misses.min(14);
+            let life = lease.min(3000.max(100 << window));
+            cmd.write_arg_fmt(format_args!("{} {window} {life}", place.rank.unwrap_or(0)));
+        }
+        None => cmd.write_arg(b""),
+    }
+    cmd.arg(acquire.replaces.map(|id| id.to_string()).unwrap_or_default());
 }
 
 /// One script invocation for `calls`, all in `slot`. With `whole` it carries the script's source.
@@ -178,7 +187,7 @@ pub(super) fn encode(config: &Config, slot: u16, calls: &[Call<'_>], whole: bool
     let queues = exchange || matches!(calls[0], Call::Operate(..));
     let fenced = exchange && config.redisson == Redisson::WakeUpsAndTokens;
 
-    let mut cmd = Cmd::with_capacity(24 + 3 * calls.len(), 256 + 128 * calls.len());
+    let mut cmd = Cmd::with_capacity(24 + 2 * calls.len(), 384 + 96 * calls.len());
     match whole {
         true => cmd.arg("EVAL").arg(&script.source),
         false => cmd.arg("EVALSHA").arg(&script.hash),
@@ -220,11 +229,6 @@ pub(super) fn encode(config: &Config, slot: u16, calls: &[Call<'_>], whole: bool
     }
     for run in calls.chunk_by(Call::is_like) {
         run[0].write_run(run.len(), config, &mut cmd);
-        for call in run {
-            text.clear();
-            let _ = call.id().map(|id| write!(text, "{id}"));
-            cmd.write_arg(text.as_bytes());
-        }
     }
     cmd
 }

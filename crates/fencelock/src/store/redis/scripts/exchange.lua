@@ -3,7 +3,7 @@
 -- KEYS  the token counter; each call's lock; each call's queue; with Redisson's fenced tokens,
 --       each call's Redisson counter
 -- ARGV  publish, client, wake-channel prefix, key prefix's length, calls, tokens wanted, then runs
---       of like calls. A run is its kind, its length, its settings, and a claim id for each call:
+--       of like calls. A run is its kind, its length, its claim id, and its settings:
 --         leave
 --         free                       release an exclusive claim
 --         release  linger, announce  any other release
@@ -15,12 +15,13 @@
 local call, pcall, KEYS, ARGV = redis.call, redis.pcall, KEYS, ARGV
 local publish, calls = ARGV[1], tonumber(ARGV[5])
 local reply = {0, 0}
-local now_us, now, stamp
+local now_us, now, now_text, stamp
 
 local function read_clock()
   local time = call('TIME')
   now_us = time[1] * 1000000 + time[2]
   now = (now_us - now_us % 1000) / 1000
+  now_text = string.format('%s%03d', time[1], now % 1000)
 end
 
 -- One block of tokens serves the whole batch, as its names are distinct. Blocks shrink to one
@@ -33,50 +34,54 @@ local function draw()
   end
   if last > now_us + 500000 then tokens = 1 end
   if last < now_us then last = now_us end
-  call('SET', KEYS[1], last + tokens)
   reply[1], reply[2] = last + 1, tokens
-  stamp = string.format('%.0f %.0f ', last + 1, now)
+  local first = string.format('%.0f', last + 1)
+  call('SET', KEYS[1], tokens == 1 and first or last + tokens)
+  stamp = first .. ' ' .. now_text .. ' '
+end
+
+local function write_exclusive(key, id, ttl, mark, record)
+  call('HSET', key, 'mode', 'write', 'fencelock', mark, id, record .. '0')
+  call('PEXPIRE', key, ttl)
 end
 
 --[[ announce.lua ]]
 
 -- The common case first, in as few commands as can be: exclusive claims that nobody contends for.
 local at, index, plain = 7, 0, #KEYS == 2 * calls + 1
-if ARGV[at] == 'free' then
-  local freed, count = {}, 0
-  index = tonumber(ARGV[at + 1])
-  for i = 1, index do
-    if pcall('HDEL', KEYS[1 + i], ARGV[at + 1 + i]) == 1 then
+-- The ids of those that were not simply there. The general rules look at them again.
+local freed, count, doubtful = {}, 0, nil
+while ARGV[at] == 'free' do
+  local id, last = ARGV[at + 2], index + ARGV[at + 1]
+  for i = index + 1, last do
+    local key = KEYS[1 + i]
+    if pcall('HEXISTS', key, id) == 1 then
       count = count + 1
-      freed[count] = KEYS[1 + i]
-      announce(KEYS[1 + i])
+      freed[count] = key
+      announce(key)
     else
-      -- It may have been revoked, so the general rules look at it again.
-      plain = false
-      freed[-i] = true
+      doubtful = doubtful or {}
+      doubtful[i] = id
     end
   end
-  if count > 0 then call('DEL', unpack(freed, 1, count)) end
-  at = at + 2 + index
-  reply.freed = freed
+  at, index = at + 3, last
 end
-if plain and not awaited then
-  local rest = calls - index
-  local simple = rest == 0 or ARGV[at] == 'acquire' and tonumber(ARGV[at + 1]) == rest
-    and ARGV[at + 2] == 'x' and ARGV[at + 6] == ''
-  if simple and call('EXISTS', unpack(KEYS, 2 + index)) == 0 then
-    if rest > 0 then
-      read_clock()
-      draw()
-      local ttl, mark, record = ARGV[at + 3], ARGV[at + 4], stamp .. '0'
-      for i = 1, rest do
-        local key = KEYS[1 + index + i]
-        call('HSET', key, 'mode', 'write', 'fencelock', mark, ARGV[at + 6 + i], record)
-        call('PEXPIRE', key, ttl)
-      end
+if count > 0 then call('DEL', unpack(freed)) end
+
+local simple = index == calls or ARGV[at] == 'acquire' and index + ARGV[at + 1] == calls
+  and ARGV[at + 3] == 'x' and ARGV[at + 7] == ''
+if plain and simple and not doubtful and not awaited and call('EXISTS', unpack(KEYS, 2 + index)) == 0 then
+  if index == calls then return reply end
+  read_clock()
+  draw()
+  local first = KEYS[2 + index]
+  for i = 2 + index, 1 + calls do
+    -- The claims are all alike, and a copy, which takes the TTL along, costs a third of a write.
+    if KEYS[i] == first or pcall('COPY', first, KEYS[i]) ~= 1 then
+      write_exclusive(KEYS[i], ARGV[at + 2], ARGV[at + 4], ARGV[at + 5], stamp)
     end
-    return reply
   end
+  return reply
 end
 
 --[[ lock.lua ]]
@@ -121,14 +126,10 @@ local function grant(i, lock, id, mode, ttl, mark)
     if not last or last + reply[2] >= 2 ^ 53 then error({err = 'BADCOUNTER ' .. shared_counter}) end
     local token = math.max(reply[1], last + 1)
     call('SET', shared_counter, token + reply[2] - 1)
-    record = string.format('%.0f %.0f ', token, now)
+    record = string.format('%.0f %s ', token, now_text)
     detail(i, 'token', token)
   end
-  if mode == 'x' then
-    call('HSET', key, 'mode', 'write', 'fencelock', mark, id, record .. '0')
-    call('PEXPIRE', key, ttl)
-    return
-  end
+  if mode == 'x' then return write_exclusive(key, id, ttl, mark, record) end
   local kind, who = string.match(mark, '^(%S+ %S+)(.*)')
   record = string.format('%s%.0f%s', record, now + ttl, who)
   call('HSET', key, 'mode', 'write', 'fencelock', kind, id, record)
@@ -168,24 +169,22 @@ local function acquire(i, id, mode, ttl, mark, place, replaces)
 end
 
 for i = 1, index do
-  if reply.freed[-i] then release(i, ARGV[8 + i], 0, true) else call_head(i, {free = true}) end
+  if doubtful and doubtful[i] then release(i, doubtful[i], 0, true) else call_head(i, {free = true}) end
 end
 while index < calls do
-  local kind, length = ARGV[at], tonumber(ARGV[at + 1])
-  local ids = at + (kind == 'acquire' and 6 or kind == 'release' and 3 or 1)
-  for i = 1, length do
-    local id = ARGV[ids + i]
+  local kind, last, id = ARGV[at], index + ARGV[at + 1], ARGV[at + 2]
+  for i = index + 1, last do
     if kind == 'acquire' then
-      acquire(index + i, id, unpack(ARGV, at + 2, ids))
+      acquire(i, id, unpack(ARGV, at + 3, at + 7))
     elseif kind == 'release' then
-      release(index + i, id, tonumber(ARGV[at + 2]), ARGV[at + 3] == '1')
+      release(i, id, tonumber(ARGV[at + 3]), ARGV[at + 4] == '1')
     elseif kind == 'free' then
-      release(index + i, id, 0, true)
-    elseif leave(index + i) then
+      release(i, id, 0, true)
+    elseif leave(i) then
       -- The next in line may have to start listening for a foreign holder's release.
-      call_head(index + i, survey(KEYS[1 + index + i]), nil, true)
+      call_head(i, survey(KEYS[1 + i]), nil, true)
     end
   end
-  at, index = ids + length + 1, index + length
+  at, index = at + (kind == 'acquire' and 8 or kind == 'release' and 5 or 3), last
 end
 return reply

@@ -1,7 +1,7 @@
 -- Shows locks, and revokes them.
 --
 -- KEYS  each call's lock; each call's queue
--- ARGV  publish; 'inspect', 'revoke' or 'delete'; the number of calls; an unused id for each call
+-- ARGV  publish; 'inspect', 'revoke' or 'delete'; the number of calls; an empty id
 -- Reply the time in ms, 0, then for each name in use (index, detail), as it was before the call:
 --       {'seen', waiting, ttl, our hash's fields and values on one line each}; {'redisson',
 --       waiting, ttl}, and the same for any other 'hash' or 'string' with a TTL; or {'data', type}
