@@ -82,23 +82,37 @@ impl Nesting {
         fresh: impl Future<Output = Result<Hold>>,
     ) -> Result<Arc<Hold>> {
         let slot = self.slot(name);
-        let mut slot =
-            tokio::time::timeout(wait, slot.lock()).await.map_err(|_| Error::busy(name))?;
+        let Ok(mut slot) = tokio::time::timeout(wait, slot.lock()).await else {
+            // Only the store can say whether the first request is held up by a holder or an outage.
+            // The holder may by then be that request itself.
+            return match fresh.await {
+                Err(busy) if busy.is_busy() => {
+                    tokio::task::yield_now().await;
+                    let hold = slot.try_lock().ok().and_then(|slot| slot.upgrade());
+                    reenter(hold.ok_or(busy)?, name, mode)
+                }
+                hold => hold.map(Arc::new),
+            };
+        };
         let Some(hold) = slot.upgrade() else {
             let hold = Arc::new(fresh.await?);
             *slot = Arc::downgrade(&hold);
             return Ok(hold);
         };
-        let held = hold.turn.grant.claim.terms.mode;
-        mode.check_kind(held, name)?;
-        if (held, mode) == (Mode::Shared, Mode::Exclusive) {
-            return Err(Error::invalid(format_args!(
-                "this owner holds {name:?} shared, and would wait for itself to get it exclusively"
-            )));
-        }
-        hold.turn.check().map_err(|loss| Error::lost(name, loss))?;
-        Ok(hold)
+        reenter(hold, name, mode)
     }
+}
+
+fn reenter(hold: Arc<Hold>, name: &Name, mode: Mode) -> Result<Arc<Hold>> {
+    let held = hold.turn.grant.claim.terms.mode;
+    mode.check_kind(held, name)?;
+    if (held, mode) == (Mode::Shared, Mode::Exclusive) {
+        return Err(Error::invalid(format_args!(
+            "this owner holds {name:?} shared, and would wait for itself to get it exclusively"
+        )));
+    }
+    hold.turn.check().map_err(|loss| Error::lost(name, loss))?;
+    Ok(hold)
 }
 
 impl fmt::Debug for Nesting {

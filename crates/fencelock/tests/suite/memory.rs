@@ -139,3 +139,16 @@ fn the_blocking_api_has_the_whole_family() {
     assert_eq!(led.unwrap(), 2);
     locks.close(Duration::from_secs(10)).unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_owners_second_request_shares_the_fate_of_its_first() {
+    let store = MemoryStore::new();
+    let owner = store.connect().unwrap().owner();
+    store.set_down(true);
+    let first = tokio::spawn(owner.lock("job").wait_forever().into_future());
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(kind(owner.lock("job").try_now().await), ErrorKind::Unavailable);
+    store.set_down(false);
+    let second = owner.lock("job").try_now().await.unwrap();
+    assert_eq!(first.await.unwrap().unwrap().token(), second.token());
+}

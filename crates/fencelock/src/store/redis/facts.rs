@@ -170,7 +170,8 @@ pub(super) struct Facts {
     /// How many replicas this server itself gives reason to wait for.
     pub online: usize,
     pub cluster_replicas: usize,
-    pub probed: Instant,
+    /// `None` asks for a new probe.
+    pub probed: Option<Instant>,
     pub counted: Instant,
 }
 
@@ -185,7 +186,7 @@ impl Facts {
                 + uptime.map_or(Duration::ZERO, |uptime| config.grace().saturating_sub(uptime)),
             online: probe.info.as_ref().and_then(online_replicas).unwrap_or(0),
             cluster_replicas: probe.cluster_replicas().unwrap_or(0),
-            probed: now,
+            probed: Some(now),
             counted: now,
         }
     }

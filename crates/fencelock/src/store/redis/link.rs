@@ -13,7 +13,7 @@ use crate::address::Endpoint;
 use crate::{Error, ErrorKind, Result};
 
 /// While a link is in use, its server's settings are read again this often.
-const PROBE_AGE: Duration = Duration::from_secs(1);
+const PROBE_AGE: Duration = Duration::from_secs(5);
 /// And its replicas are counted this often, which is much cheaper.
 const COUNT_AGE: Duration = Duration::from_millis(100);
 
@@ -153,7 +153,7 @@ impl Link {
         let (probing, counting) = {
             let facts = self.facts.lock();
             (
-                sent - facts.probed > PROBE_AGE,
+                facts.probed.is_none_or(|probed| sent - probed > PROBE_AGE),
                 sent - facts.counted > COUNT_AGE && !self.config.accept.failover,
             )
         };
@@ -176,12 +176,20 @@ impl Link {
                 let online = online_replicas(&self.wire.parse::<InfoDict>(extras.next())?);
                 let mut facts = self.facts.lock();
                 (facts.online, facts.counted) = (online.unwrap_or(facts.online), sent);
+                if self.config.shape == Shape::Cluster {
+                    facts.cluster_replicas = facts.cluster_replicas.max(facts.online);
+                }
             }
             let required = if probing || counting { self.required(known) } else { asked };
             if required > asked && acks < required {
                 acks = self.wire.query(&mut self.wait(required)).await?;
             }
-            if acks < required { Err(self.unacknowledged(acks, required)) } else { Ok(()) }
+            if acks >= required {
+                return Ok(());
+            }
+            // The Cluster may have agreed by now that the replica is dead.
+            self.facts.lock().probed = None;
+            Err(self.unacknowledged(acks, required))
         };
         Ok(Ran { confirmed: confirmed.await, values })
     }
