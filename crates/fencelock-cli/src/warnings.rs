@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
-use tracing_subscriber::filter::Targets;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use crate::output;
@@ -17,7 +17,10 @@ struct Warnings {
 }
 
 pub fn show() {
-    let ours = Targets::new().with_target("fencelock", Level::WARN);
+    // `run` reports a loss itself, together with what became of the command.
+    let ours = Targets::new()
+        .with_target("fencelock", Level::WARN)
+        .with_target("fencelock::loss", LevelFilter::OFF);
     let subscriber = tracing_subscriber::registry().with(ours).with(Warnings::default());
     tracing::subscriber::set_global_default(subscriber).expect("it is set only here");
 }
@@ -30,10 +33,6 @@ impl<S: Subscriber> Layer<S> for Warnings {
             "message" => message = format!("{value:?}"),
             _ => {}
         });
-        // `run` reports a loss itself, together with what became of the command.
-        if message.starts_with("lock lost") || message.ends_with("at its release") {
-            return;
-        }
         let line = name + &message;
         if self.shown.lock().is_ok_and(|mut shown| shown.insert(line.clone())) {
             output::say(&line);

@@ -55,6 +55,8 @@ mod owner;
 mod request;
 #[cfg(test)]
 mod simulation;
+#[cfg(feature = "redis")]
+mod slot;
 mod status;
 mod store;
 mod telemetry;

@@ -26,12 +26,7 @@ impl Certs {
                         .split(' '),
                 )
                 .args(["-subj", &format!("/CN=fencelock-test-{name}")])
-                .args([
-                    "-keyout",
-                    &format!("{name}.key"),
-                    "-out",
-                    &format!("{name}.pem"),
-                ]);
+                .args(["-keyout", &format!("{name}.key"), "-out", &format!("{name}.pem")]);
             openssl
         };
         program::run(&mut request("ca"));
@@ -40,10 +35,7 @@ impl Certs {
                 request(name)
                     .args(["-CA", "ca.pem", "-CAkey", "ca.key"])
                     .args(["-addext", "basicConstraints=critical,CA:FALSE"])
-                    .args([
-                        "-addext",
-                        "subjectAltName=DNS:localhost,IP:127.0.0.1,IP:::1",
-                    ]),
+                    .args(["-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1,IP:::1"]),
             );
         }
         Self(Arc::new(dir))

@@ -25,10 +25,7 @@ struct Shared {
 impl Clock {
     /// A clock that is `seconds` ahead, or behind if negative.
     pub fn offset_by(seconds: f64) -> Self {
-        let clock = Self(Arc::new(Shared {
-            dir: Dir::new(),
-            offset: Mutex::new(0.0),
-        }));
+        let clock = Self(Arc::new(Shared { dir: Dir::new(), offset: Mutex::new(0.0) }));
         clock.step(seconds);
         clock
     }

@@ -26,10 +26,7 @@ impl Port {
         // Its own generator, as tests give the thread's one a fixed seed.
         let seed = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
         let mut random = fastrand::Rng::with_seed(seed);
-        RANGE
-            .map(|_| random.u16(RANGE))
-            .find_map(Self::claim)
-            .expect("no free port on loopback")
+        RANGE.map(|_| random.u16(RANGE)).find_map(Self::claim).expect("no free port on loopback")
     }
 
     fn claim(number: u16) -> Option<Self> {

@@ -46,11 +46,7 @@ struct Running {
 impl Process {
     /// Starts a server without waiting for it, so that several can start side by side.
     pub(crate) fn launch(recipe: impl Recipe + 'static) -> Self {
-        let process = Self {
-            running: Mutex::new(None),
-            recipe: Box::new(recipe),
-            dir: Dir::new(),
-        };
+        let process = Self { running: Mutex::new(None), recipe: Box::new(recipe), dir: Dir::new() };
         process.install();
         process.spawn();
         process
@@ -76,18 +72,10 @@ impl Process {
             .stderr(log)
             .spawn()
             .unwrap_or_else(|error| panic!("start {command:?}: {error}"));
-        let stop = format!(
-            "kill -{} $1; kill -CONT $(pgrep -P $1) $1",
-            self.recipe.stop_signal()
-        );
+        let stop = format!("kill -{} $1; kill -CONT $(pgrep -P $1) $1", self.recipe.stop_signal());
         let janitor = Some(Janitor::new(&stop, child.id().to_string()));
         let _clock_janitor = clock::janitor(&command, child.id());
-        *self.running() = Some(Running {
-            child,
-            janitor,
-            paused: false,
-            _clock_janitor,
-        });
+        *self.running() = Some(Running { child, janitor, paused: false, _clock_janitor });
     }
 
     /// Waits until the server answers.
@@ -149,9 +137,7 @@ impl Process {
 
     /// Whether the process exists and is not paused.
     pub fn is_awake(&self) -> bool {
-        self.running()
-            .as_ref()
-            .is_some_and(|running| !running.paused)
+        self.running().as_ref().is_some_and(|running| !running.paused)
     }
 
     /// The id of the process, if it exists.
@@ -194,9 +180,7 @@ impl Running {
         let mut pgrep = Command::new(program::find("pgrep", "procps"));
         let children =
             program::try_run(pgrep.args(["-P", &self.child.id().to_string()])).unwrap_or_default();
-        let children = children
-            .lines()
-            .filter_map(|line| Pid::from_raw(line.parse().ok()?));
+        let children = children.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?));
         for pid in children.chain([server]) {
             let _ = kill_process(pid, signal);
         }

@@ -27,10 +27,8 @@ pub(crate) fn missing(name: &Path, package: &str) -> ! {
 /// The paths `parent/*/rest` that exist, in order.
 pub(crate) fn under_any(parent: &str, rest: &str) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(parent).into_iter().flatten().flatten();
-    let mut found: Vec<_> = entries
-        .map(|entry| entry.path().join(rest))
-        .filter(|path| path.exists())
-        .collect();
+    let mut found: Vec<_> =
+        entries.map(|entry| entry.path().join(rest)).filter(|path| path.exists()).collect();
     found.sort();
     found
 }
@@ -42,11 +40,7 @@ pub(crate) fn try_run(command: &mut Command) -> Result<String, String> {
     if output.status.success() {
         Ok(text(&output.stdout))
     } else {
-        Err(format!(
-            "{}\n{}",
-            text(&output.stderr),
-            text(&output.stdout)
-        ))
+        Err(format!("{}\n{}", text(&output.stderr), text(&output.stdout)))
     }
 }
 

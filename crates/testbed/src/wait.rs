@@ -43,8 +43,5 @@ pub(crate) fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) ->
 
 #[track_caller]
 fn check_limit(start: Instant, limit: Duration, what: &str) {
-    assert!(
-        start.elapsed() < limit,
-        "waited {limit:?} in vain for: {what}"
-    );
+    assert!(start.elapsed() < limit, "waited {limit:?} in vain for: {what}");
 }

@@ -57,11 +57,7 @@ impl ZooKeeper {
 
     fn launch(id: usize, config: &str) -> Self {
         let port = Port::reserve();
-        let process = Process::launch(Server {
-            id,
-            addr: port.addr(),
-            config: config.to_owned(),
-        });
+        let process = Process::launch(Server { id, addr: port.addr(), config: config.to_owned() });
         Self { process, port }
     }
 
@@ -87,9 +83,7 @@ impl ZooKeeper {
 
     /// How many nodes the server holds, its own included.
     pub fn node_count(&self) -> u64 {
-        wait_for("ZooKeeper to serve", || {
-            self.status("Node count")?.parse().ok()
-        })
+        wait_for("ZooKeeper to serve", || self.status("Node count")?.parse().ok())
     }
 
     fn status(&self, field: &str) -> Option<String> {
@@ -122,17 +116,9 @@ impl Ensemble {
         for (id, [quorum, election]) in (1..).zip(&peer_ports) {
             config += &format!("\nserver.{id}={}:{}", quorum.addr(), election.number());
         }
-        let nodes = (1..=peer_ports.len())
-            .map(|id| ZooKeeper::launch(id, &config))
-            .collect();
-        let ensemble = Self {
-            nodes,
-            _peer_ports: peer_ports,
-        };
-        ensemble
-            .nodes
-            .iter()
-            .for_each(|node| node.wait_until_ready());
+        let nodes = (1..=peer_ports.len()).map(|id| ZooKeeper::launch(id, &config)).collect();
+        let ensemble = Self { nodes, _peer_ports: peer_ports };
+        ensemble.nodes.iter().for_each(|node| node.wait_until_ready());
         ensemble.wait_until_settled();
         ensemble
     }
@@ -144,11 +130,7 @@ impl Ensemble {
 
     /// The servers' addresses, with commas between them.
     pub fn hosts(&self) -> String {
-        self.nodes
-            .iter()
-            .map(|node| node.addr().to_string())
-            .collect::<Vec<_>>()
-            .join(",")
+        self.nodes.iter().map(|node| node.addr().to_string()).collect::<Vec<_>>().join(",")
     }
 
     /// `zookeeper://HOSTS`, to which a root can be appended.
@@ -174,9 +156,7 @@ impl Ensemble {
     }
 
     fn in_mode(&self, mode: &'static str) -> impl Iterator<Item = &ZooKeeper> {
-        self.nodes
-            .iter()
-            .filter(move |node| node.mode().as_deref() == Some(mode))
+        self.nodes.iter().filter(move |node| node.mode().as_deref() == Some(mode))
     }
 }
 
@@ -198,10 +178,7 @@ impl Recipe for Server {
             self.addr.ip(),
             self.addr.port()
         );
-        dir::write(
-            &data.join("zoo.cfg"),
-            format!("{CONFIG}\n{own}\n{}\n", self.config),
-        );
+        dir::write(&data.join("zoo.cfg"), format!("{CONFIG}\n{own}\n{}\n", self.config));
         dir::write(&data.join("myid"), self.id.to_string());
     }
 
@@ -214,11 +191,7 @@ impl Recipe for Server {
         });
         let mut java = Command::new(program::find("java", "default-jdk-headless"));
         java.args(JVM_OPTIONS)
-            .args([
-                "-cp",
-                &class_path,
-                "org.apache.zookeeper.server.quorum.QuorumPeerMain",
-            ])
+            .args(["-cp", &class_path, "org.apache.zookeeper.server.quorum.QuorumPeerMain"])
             .arg(data.join("zoo.cfg"));
         java
     }

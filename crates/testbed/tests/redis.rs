@@ -58,11 +58,7 @@ fn sentinels_replace_a_partitioned_primary_that_clients_still_reach() {
     let old = group.primary();
     group.partition(old);
     let mut client = redis::Client::open(old.url()).unwrap();
-    redis::cmd("SET")
-        .arg("key")
-        .arg(1)
-        .exec(&mut client)
-        .unwrap();
+    redis::cmd("SET").arg("key").arg(1).exec(&mut client).unwrap();
     let new = group.wait_for_new_primary(old);
     assert!(old.is_primary());
     assert_eq!(get(new, "key"), None);
@@ -70,29 +66,17 @@ fn sentinels_replace_a_partitioned_primary_that_clients_still_reach() {
 
 #[test]
 fn sentinels_fail_over_on_request_under_tls() {
-    let nodes = Redis::builder()
-        .tls(&Certs::generate())
-        .require_client_certs();
+    let nodes = Redis::builder().tls(&Certs::generate()).require_client_certs();
     let group = Sentinels::builder().replicas(1).nodes(nodes).start();
     assert_eq!(group.failover().port(), group.nodes()[1].port());
 }
 
 #[test]
 fn a_slot_migrates_in_steps_under_tls() {
-    let cluster = Cluster::start_with(
-        0,
-        Redis::builder()
-            .tls(&Certs::generate())
-            .password("data")
-            .relayed(),
-    );
+    let cluster =
+        Cluster::start_with(0, Redis::builder().tls(&Certs::generate()).password("data").relayed());
     let from = cluster.owner("key");
-    let refusal = || {
-        from.try_query::<()>(&["GET", "key"])
-            .unwrap_err()
-            .code()
-            .map(str::to_owned)
-    };
+    let refusal = || from.try_query::<()>(&["GET", "key"]).unwrap_err().code().map(str::to_owned);
     from.run(&["SET", "key", "1"]);
     let migration = cluster.begin_migration("key");
     assert!(get(from, "key").is_some());

@@ -15,24 +15,16 @@ struct Wire {
 impl Wire {
     fn new() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        Self {
-            relay: Relay::to(listener.local_addr().unwrap()),
-            listener,
-        }
+        Self { relay: Relay::to(listener.local_addr().unwrap()), listener }
     }
 
     /// The client's end and the server's.
     fn connect(&self) -> [TcpStream; 2] {
         let accepted = self.relay.connections_accepted();
-        let ends = [
-            TcpStream::connect(self.relay.addr()).unwrap(),
-            self.listener.accept().unwrap().0,
-        ];
-        eventually(PATIENCE, "the link", || {
-            self.relay.connections_accepted() > accepted
-        });
-        ends.iter()
-            .for_each(|end| end.set_read_timeout(Some(PATIENCE)).unwrap());
+        let ends =
+            [TcpStream::connect(self.relay.addr()).unwrap(), self.listener.accept().unwrap().0];
+        eventually(PATIENCE, "the link", || self.relay.connections_accepted() > accepted);
+        ends.iter().for_each(|end| end.set_read_timeout(Some(PATIENCE)).unwrap());
         ends
     }
 }
@@ -52,12 +44,8 @@ fn expect_end(mut end: &TcpStream) {
 }
 
 fn expect_silence(mut end: &TcpStream) {
-    end.set_read_timeout(Some(Duration::from_millis(300)))
-        .unwrap();
-    assert_eq!(
-        end.read(&mut [0]).unwrap_err().kind(),
-        std::io::ErrorKind::WouldBlock
-    );
+    end.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
+    assert_eq!(end.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
     end.set_read_timeout(Some(PATIENCE)).unwrap();
 }
 
@@ -68,17 +56,12 @@ fn delayed_bytes_keep_their_order_when_the_delay_ends() {
     wire.relay.delay(Requests, delay);
     let start = Instant::now();
     send(&client, "a");
-    eventually(PATIENCE, "arrival", || {
-        wire.relay.bytes_received(Requests) == 1
-    });
+    eventually(PATIENCE, "arrival", || wire.relay.bytes_received(Requests) == 1);
     wire.relay.heal();
     send(&client, "b");
     expect(&server, "ab");
     assert!(start.elapsed() >= delay);
-    assert_eq!(
-        [Requests, Replies].map(|way| wire.relay.bytes_delivered(way)),
-        [2, 0]
-    );
+    assert_eq!([Requests, Replies].map(|way| wire.relay.bytes_delivered(way)), [2, 0]);
 }
 
 #[test]

@@ -35,22 +35,12 @@ fn postgres_restarts_follows_its_clock_and_is_pooled_under_tls() {
     let postgres = Postgres::builder().tls(&certs).clock(&clock).start();
     let pooler = PgBouncer::builder().tls(&certs).start(&postgres);
     for url in [postgres.url(), pooler.url(&postgres.database())] {
-        let url = format!(
-            "{url}?sslmode=verify-full&sslrootcert={}",
-            certs.ca().display()
-        );
-        let psql = Command::new("psql")
-            .args([&url, "-XAtc", "SELECT 1"])
-            .output()
-            .unwrap();
+        let url = format!("{url}?sslmode=verify-full&sslrootcert={}", certs.ca().display());
+        let psql = Command::new("psql").args([&url, "-XAtc", "SELECT 1"]).output().unwrap();
         assert_eq!(psql.stdout, b"1\n", "{psql:?}");
     }
     check_restarts(&postgres, &postgres.database(), &postgres.fresh_database());
-    check_clock(
-        &clock,
-        &postgres.database(),
-        "SELECT extract(epoch FROM now())",
-    );
+    check_clock(&clock, &postgres.database(), "SELECT extract(epoch FROM now())");
 }
 
 #[test]
@@ -102,21 +92,13 @@ fn a_server_outlives_its_thread_but_not_a_killed_test_process() {
     }
 
     let mut victim = Command::new(std::env::current_exe().unwrap())
-        .args([
-            "--nocapture",
-            "--exact",
-            std::thread::current().name().unwrap(),
-        ])
+        .args(["--nocapture", "--exact", std::thread::current().name().unwrap()])
         .env(VICTIM, "1")
         .stdout(Stdio::null())
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    let line = BufReader::new(victim.stderr.take().unwrap())
-        .lines()
-        .next()
-        .unwrap()
-        .unwrap();
+    let line = BufReader::new(victim.stderr.take().unwrap()).lines().next().unwrap().unwrap();
     let (addr, dir) = line.split_once(' ').unwrap();
     let remains = || [TcpStream::connect(addr).is_ok(), Path::new(dir).exists()];
     assert_eq!(remains(), [true; 2]);

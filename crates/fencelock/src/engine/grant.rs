@@ -122,7 +122,8 @@ impl Grant {
         drop(validity);
         if loss != Loss::Released {
             self.meters.lost(loss);
-            tracing::warn!(name = ?self.claim.name, claim = %self.claim.id, "lock lost: {loss}");
+            let Claim { name, id, .. } = &self.claim;
+            tracing::warn!(target: "fencelock::loss", ?name, claim = %id, "lock lost: {loss}");
         }
         self.changed.notify_waiters();
         Err(loss)

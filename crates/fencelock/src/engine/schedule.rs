@@ -134,7 +134,7 @@ impl Schedule {
             }
             Ok(_) => {
                 grant.meters.releases_not_owner.increment(1);
-                tracing::warn!(?name, %claim, "the store no longer had the lock at its release");
+                tracing::warn!(target: "fencelock::loss", ?name, %claim, "lock lost before its release");
                 releasing
                     .report
                     .take()

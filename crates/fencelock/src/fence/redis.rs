@@ -6,7 +6,7 @@ use redis::aio::ConnectionLike;
 use redis::{Arg, Cmd, FromRedisValue, RedisError, Script, Value};
 
 use super::rejected;
-use crate::{Error, ErrorKind, Held, Result};
+use crate::{Error, ErrorKind, Held, Result, slot};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("fence.lua")));
 
@@ -145,17 +145,11 @@ fn failed(error: RedisError) -> Error {
 /// The key of a key's mark, which Cluster puts in the same slot. It must never change: holders that
 /// disagreed on it would not fence each other.
 fn mark_of(key: &[u8]) -> Vec<u8> {
-    let after_brace = key.splitn(2, |byte| *byte == b'{').nth(1).unwrap_or_default();
-    let tag = match after_brace.iter().position(|byte| *byte == b'}') {
-        Some(end) if end > 0 => after_brace[..end].to_vec(),
-        _ if !key.is_empty() && !key.contains(&b'}') => key.to_vec(),
+    let tag = match slot::tag_of(key) {
+        Some(tag) => tag.to_vec(),
+        None if !key.is_empty() && !key.contains(&b'}') => key.to_vec(),
         // It is hashed whole, but cannot stand between braces.
-        _ => {
-            let slot = |text: &[u8]| crc16::State::<crc16::XMODEM>::calculate(text) % 16384;
-            let mut numbers = (0u32..).map(|number| number.to_string().into_bytes());
-            let wanted = slot(key);
-            numbers.find(|number| slot(number) == wanted).expect("numbers reach every slot")
-        }
+        None => slot::tag_for(slot::slot_of(key)).to_string().into_bytes(),
     };
     [b"fencelock:mark:{", &tag[..], b"}:", key].concat()
 }

@@ -101,15 +101,9 @@ impl RedisBuilder {
 
     /// Replicates `primary`. [`start`](Self::start) then waits until writes are acknowledged.
     pub fn replica_of(mut self, primary: &Redis) -> Self {
-        self.primary = Some(Primary {
-            access: primary.access.clone(),
-            relayed: primary.front.is_some(),
-        });
-        self.config(format!(
-            "replicaof {} {}",
-            primary.addr().ip(),
-            primary.port()
-        ))
+        self.primary =
+            Some(Primary { access: primary.access.clone(), relayed: primary.front.is_some() });
+        self.config(format!("replicaof {} {}", primary.addr().ip(), primary.port()))
     }
 
     /// Starts the server and waits until it is ready.
@@ -134,17 +128,10 @@ impl RedisBuilder {
 
     pub(super) fn launch(&self, role: Role) -> Redis {
         let port = Port::reserve();
-        let ip: IpAddr = if self.ipv6 {
-            Ipv6Addr::LOCALHOST.into()
-        } else {
-            Ipv4Addr::LOCALHOST.into()
-        };
+        let ip: IpAddr =
+            if self.ipv6 { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
         let addr = SocketAddr::new(ip, port.number());
-        let access = Access {
-            addr,
-            password: self.password.clone(),
-            certs: self.certs.clone(),
-        };
+        let access = Access { addr, password: self.password.clone(), certs: self.certs.clone() };
         let front = self.relayed.then(|| Relay::to(addr));
         let bus = (self.relayed && role == Role::ClusterNode).then(|| Relay::to(port.bus_addr()));
 
@@ -166,20 +153,11 @@ impl RedisBuilder {
             clock: self.clock.clone(),
             role,
         };
-        Redis {
-            process: Process::launch(server),
-            access,
-            front,
-            bus,
-            port,
-        }
+        Redis { process: Process::launch(server), access, front, bus, port }
     }
 
     fn listening(&self, addr: SocketAddr, port: &Port, role: Role) -> Vec<String> {
-        let mut lines = vec![
-            "protected-mode no".to_owned(),
-            format!("bind {}", addr.ip()),
-        ];
+        let mut lines = vec!["protected-mode no".to_owned(), format!("bind {}", addr.ip())];
         if self.relayed || self.primary.as_ref().is_some_and(|primary| primary.relayed) {
             let source = network::source_address(port, role == Role::Sentinel);
             // Redis 6 connects from the first address that it listens on.
@@ -189,11 +167,7 @@ impl RedisBuilder {
                 format!("bind-source-addr {source}")
             });
         }
-        lines.extend(
-            self.password
-                .iter()
-                .map(|password| format!("requirepass {password:?}")),
-        );
+        lines.extend(self.password.iter().map(|password| format!("requirepass {password:?}")));
         match &self.certs {
             None => lines.push(format!("port {}", addr.port())),
             Some(certs) => lines.extend([
@@ -202,10 +176,7 @@ impl RedisBuilder {
                 format!("tls-ca-cert-file {:?}", certs.ca()),
                 format!("tls-cert-file {:?}", certs.server_cert()),
                 format!("tls-key-file {:?}", certs.server_key()),
-                format!(
-                    "tls-auth-clients {}",
-                    if self.client_certs { "yes" } else { "no" }
-                ),
+                format!("tls-auth-clients {}", if self.client_certs { "yes" } else { "no" }),
             ]),
         }
         lines
@@ -216,29 +187,18 @@ impl RedisBuilder {
         if !*IS_REDIS_6 {
             lines.push("enable-debug-command yes".to_owned());
         }
-        let inherited = self
-            .primary
-            .as_ref()
-            .and_then(|primary| primary.access.password.as_ref());
+        let inherited = self.primary.as_ref().and_then(|primary| primary.access.password.as_ref());
         lines.extend(
-            inherited
-                .or(self.password.as_ref())
-                .map(|password| format!("masterauth {password:?}")),
+            inherited.or(self.password.as_ref()).map(|password| format!("masterauth {password:?}")),
         );
         lines
     }
 
     fn announcing(&self, front: &Relay, bus: Option<&Relay>, role: Role) -> Vec<String> {
         let (ip, port) = (front.addr().ip(), front.port());
-        let prefix = if role == Role::Sentinel {
-            "sentinel "
-        } else {
-            "replica-"
-        };
-        let mut lines = vec![
-            format!("{prefix}announce-ip {ip}"),
-            format!("{prefix}announce-port {port}"),
-        ];
+        let prefix = if role == Role::Sentinel { "sentinel " } else { "replica-" };
+        let mut lines =
+            vec![format!("{prefix}announce-ip {ip}"), format!("{prefix}announce-port {port}")];
         if let Some(bus) = bus {
             let tls = if self.certs.is_some() { "tls-" } else { "" };
             lines.extend([
@@ -260,11 +220,7 @@ struct Server {
 
 impl Recipe for Server {
     fn name(&self) -> String {
-        let kind = if self.role == Role::Sentinel {
-            "Sentinel"
-        } else {
-            "Redis"
-        };
+        let kind = if self.role == Role::Sentinel { "Sentinel" } else { "Redis" };
         format!("{kind} on {}", self.access.addr)
     }
 

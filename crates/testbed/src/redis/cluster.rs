@@ -24,20 +24,12 @@ impl Cluster {
     /// until every node knows the whole layout.
     pub fn start_with(replicas: usize, nodes: RedisBuilder) -> Self {
         let nodes = (0..PRIMARIES * (1 + replicas)).map(|_| nodes.launch(Role::ClusterNode));
-        let cluster = Self {
-            nodes: nodes.collect(),
-        };
-        cluster
-            .nodes
-            .iter()
-            .for_each(|node| node.wait_until_ready());
+        let cluster = Self { nodes: nodes.collect() };
+        cluster.nodes.iter().for_each(|node| node.wait_until_ready());
         cluster.assign_slots();
         cluster.introduce();
-        let pairs = || {
-            cluster.nodes[PRIMARIES..]
-                .iter()
-                .zip(cluster.nodes[..PRIMARIES].iter().cycle())
-        };
+        let pairs =
+            || cluster.nodes[PRIMARIES..].iter().zip(cluster.nodes[..PRIMARIES].iter().cycle());
         for (replica, primary) in pairs() {
             let replicate = ["CLUSTER", "REPLICATE", &id(primary)];
             eventually(PATIENCE, "a replica to meet its primary", || {
@@ -53,10 +45,8 @@ impl Cluster {
         for (index, primary) in self.nodes[..PRIMARIES].iter().enumerate() {
             let slots: Vec<_> =
                 (index * SLOTS / PRIMARIES..(index + 1) * SLOTS / PRIMARIES).collect();
-            let added = redis::cmd("CLUSTER")
-                .arg("ADDSLOTS")
-                .arg(slots)
-                .exec(&mut primary.connection());
+            let added =
+                redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots).exec(&mut primary.connection());
             added.expect("assign slots");
         }
     }
@@ -65,11 +55,7 @@ impl Cluster {
     fn introduce(&self) {
         for (index, node) in self.nodes.iter().enumerate() {
             node.run(&["CLUSTER", "SET-CONFIG-EPOCH", &(index + 1).to_string()]);
-            let bus = node
-                .bus
-                .as_ref()
-                .map_or(node.port.bus_addr(), Relay::addr)
-                .port();
+            let bus = node.bus.as_ref().map_or(node.port.bus_addr(), Relay::addr).port();
             for earlier in &self.nodes[..index] {
                 earlier.run(&[
                     "CLUSTER",
@@ -105,28 +91,19 @@ impl Cluster {
     /// The running nodes that replicate `primary`.
     pub fn replicas_of(&self, primary: &Redis) -> Vec<&Redis> {
         let port = Some(primary.port().to_string());
-        self.nodes
-            .iter()
-            .filter(|node| node.info("master_port") == port)
-            .collect()
+        self.nodes.iter().filter(|node| node.info("master_port") == port).collect()
     }
 
     /// The slot of `key`.
     pub fn slot(&self, key: &str) -> u16 {
-        self.awake()
-            .next()
-            .expect("a running node")
-            .query(&["CLUSTER", "KEYSLOT", key])
+        self.awake().next().expect("a running node").query(&["CLUSTER", "KEYSLOT", key])
     }
 
     /// The node, dead or alive, to which most running nodes assign the slot of `key`.
     pub fn owner(&self, key: &str) -> &Redis {
         let slot = self.slot(key);
         wait_for("the nodes to agree on an owner", || {
-            let votes: Vec<_> = self
-                .awake()
-                .filter_map(|node| owner_seen_by(node, slot))
-                .collect();
+            let votes: Vec<_> = self.awake().filter_map(|node| owner_seen_by(node, slot)).collect();
             let port = votes.iter().find(|vote| {
                 2 * votes.iter().filter(|other| other == vote).count() > votes.len()
             })?;
@@ -136,18 +113,13 @@ impl Cluster {
 
     /// Waits until the slot of `key` has passed from `old` to another node, and returns that.
     pub fn wait_for_new_owner(&self, key: &str, old: &Redis) -> &Redis {
-        wait_for("a new owner", || {
-            Some(self.owner(key)).filter(|new| new.port() != old.port())
-        })
+        wait_for("a new owner", || Some(self.owner(key)).filter(|new| new.port() != old.port()))
     }
 
     /// Has a replica take over the slot of `key` from its running primary, and returns it.
     pub fn failover(&self, key: &str) -> &Redis {
         let old = self.owner(key);
-        self.replicas_of(old)
-            .first()
-            .expect("a replica")
-            .run(&["CLUSTER", "FAILOVER"]);
+        self.replicas_of(old).first().expect("a replica").run(&["CLUSTER", "FAILOVER"]);
         self.wait_for_new_owner(key, old)
     }
 
@@ -160,9 +132,7 @@ impl Cluster {
             };
             let views: Vec<_> = self.awake().map(members).collect();
             self.awake().all(is_ok)
-                && views
-                    .iter()
-                    .all(|view| view.len() == self.nodes.len() && *view == views[0])
+                && views.iter().all(|view| view.len() == self.nodes.len() && *view == views[0])
         });
     }
 
@@ -177,12 +147,7 @@ impl Cluster {
         let slot = self.slot(key).to_string();
         to.run(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &id(from)]);
         from.run(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &id(to)]);
-        Migration {
-            cluster: self,
-            slot,
-            from,
-            to,
-        }
+        Migration { cluster: self, slot, from, to }
     }
 
     /// Cuts a [`relayed`](RedisBuilder::relayed) node off from the others. Clients still reach
@@ -216,8 +181,7 @@ pub struct Migration<'a> {
 impl Migration<'_> {
     /// The keys of the slot that have not moved yet, up to a thousand.
     pub fn keys_left(&self) -> Vec<String> {
-        self.from
-            .query(&["CLUSTER", "GETKEYSINSLOT", &self.slot, "1000"])
+        self.from.query(&["CLUSTER", "GETKEYSINSLOT", &self.slot, "1000"])
     }
 
     /// Moves one key, if it exists.
@@ -247,10 +211,7 @@ impl Migration<'_> {
         let assign = ["CLUSTER", "SETSLOT", &self.slot, "NODE", &id(self.to)];
         // The new owner first, so that it never sends a client back.
         self.to.run(&assign);
-        self.cluster
-            .primaries()
-            .iter()
-            .for_each(|primary| primary.run(&assign));
+        self.cluster.primaries().iter().for_each(|primary| primary.run(&assign));
         self.cluster.wait_until_settled();
     }
 }
@@ -271,17 +232,7 @@ struct Member {
 fn members(observer: &Redis) -> Vec<Member> {
     let parse = |line: &str| {
         let fields: Vec<_> = line.split(' ').collect();
-        let [
-            id,
-            address,
-            _flags,
-            primary,
-            _ping,
-            _pong,
-            _epoch,
-            _link,
-            slots @ ..,
-        ] = &fields[..]
+        let [id, address, _flags, primary, _ping, _pong, _epoch, _link, slots @ ..] = &fields[..]
         else {
             return None;
         };
@@ -291,34 +242,19 @@ fn members(observer: &Redis) -> Vec<Member> {
         };
         Some(Member {
             id: id.to_string(),
-            port: address
-                .split('@')
-                .next()?
-                .rsplit(':')
-                .next()?
-                .parse()
-                .ok()?,
+            port: address.split('@').next()?.rsplit(':').next()?.parse().ok()?,
             primary: primary.to_string(),
             slots: slots.iter().filter_map(range).collect(),
         })
     };
-    let listing: String = observer
-        .try_query(&["CLUSTER", "NODES"])
-        .unwrap_or_default();
+    let listing: String = observer.try_query(&["CLUSTER", "NODES"]).unwrap_or_default();
     let mut members: Vec<_> = listing.lines().filter_map(parse).collect();
     members.sort();
     members
 }
 
 fn owner_seen_by(observer: &Redis, slot: u16) -> Option<u16> {
-    let owns = |member: &Member| {
-        member
-            .slots
-            .iter()
-            .any(|&(first, last)| (first..=last).contains(&slot))
-    };
-    members(observer)
-        .into_iter()
-        .find(owns)
-        .map(|member| member.port)
+    let owns =
+        |member: &Member| member.slots.iter().any(|&(first, last)| (first..=last).contains(&slot));
+    members(observer).into_iter().find(owns).map(|member| member.port)
 }

@@ -48,8 +48,7 @@ impl Access {
             settings = settings.set_password(password);
         }
         let info = |addr: ConnectionAddr| {
-            addr.into_connection_info()
-                .map(|info| info.set_redis_settings(settings))
+            addr.into_connection_info().map(|info| info.set_redis_settings(settings))
         };
         let Some(certs) = &self.certs else {
             return Client::open(info(ConnectionAddr::Tcp(host, port))?);
@@ -59,12 +58,7 @@ impl Access {
             client_key: std::fs::read(certs.client_key())?,
         };
         Client::build_with_tls(
-            info(ConnectionAddr::TcpTls {
-                host,
-                port,
-                insecure: false,
-                tls_params: None,
-            })?,
+            info(ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None })?,
             TlsCertificates {
                 client_tls: Some(identity),
                 root_cert: Some(std::fs::read(certs.ca())?),
@@ -86,11 +80,8 @@ impl Access {
     /// A URL with these credentials. `topology` is empty, or such as `+cluster`.
     fn url(&self, topology: &str, hosts: &str) -> String {
         let tls = if self.certs.is_some() { "s" } else { "" };
-        let login = self
-            .password
-            .as_ref()
-            .map(|password| format!(":{password}@"))
-            .unwrap_or_default();
+        let login =
+            self.password.as_ref().map(|password| format!(":{password}@")).unwrap_or_default();
         format!("redis{tls}{topology}://{login}{hosts}")
     }
 }
@@ -153,9 +144,7 @@ impl Redis {
 
     /// A field of `INFO`, if the server answers and has it.
     pub fn info(&self, field: &str) -> Option<String> {
-        let info = self
-            .is_awake()
-            .then(|| self.try_query::<InfoDict>(&["INFO"]))?;
+        let info = self.is_awake().then(|| self.try_query::<InfoDict>(&["INFO"]))?;
         info.ok()?.get(field)
     }
 
@@ -175,10 +164,7 @@ impl Redis {
     /// it had saved: see [`RedisBuilder::persistent`].
     pub fn restart(&self) {
         if self.is_awake()
-            && self
-                .info("redis_mode")
-                .or_else(|| self.info("server_mode"))
-                .as_deref()
+            && self.info("redis_mode").or_else(|| self.info("server_mode")).as_deref()
                 != Some("sentinel")
         {
             self.run(&["SAVE"]);
@@ -213,11 +199,7 @@ impl Redis {
 
 /// `host:port,host:port`.
 fn host_list(servers: &[Redis]) -> String {
-    servers
-        .iter()
-        .map(|server| server.addr().to_string())
-        .collect::<Vec<_>>()
-        .join(",")
+    servers.iter().map(|server| server.addr().to_string()).collect::<Vec<_>>().join(",")
 }
 
 fn at_port(servers: &[Redis], port: u16) -> Option<&Redis> {

@@ -15,13 +15,7 @@ const SENTINELS: u8 = 2;
 
 pub(super) fn source_address(port: &Port, is_sentinel: bool) -> IpAddr {
     let [high, low] = port.number().to_be_bytes();
-    Ipv4Addr::new(
-        127,
-        if is_sentinel { SENTINELS } else { DATA_NODES },
-        high,
-        low,
-    )
-    .into()
+    Ipv4Addr::new(127, if is_sentinel { SENTINELS } else { DATA_NODES }, high, low).into()
 }
 
 fn is_in(network: u8, address: IpAddr) -> bool {
@@ -32,16 +26,13 @@ impl Redis {
     /// The relay in front of a [`relayed`](super::RedisBuilder::relayed) server. Its faults hit
     /// clients and other servers alike, but not the test's own queries.
     pub fn relay(&self) -> &Relay {
-        self.front
-            .as_ref()
-            .expect("this needs a server that was built with `relayed()`")
+        self.front.as_ref().expect("this needs a server that was built with `relayed()`")
     }
 
     /// Holds back the stream to this relayed primary's replicas, which stay connected.
     /// Clients, Sentinels and the cluster bus are not affected.
     pub fn freeze_replication(&self) {
-        self.relay()
-            .hold_from(Sources::Matching(|source| is_in(DATA_NODES, source)));
+        self.relay().hold_from(Sources::Matching(|source| is_in(DATA_NODES, source)));
     }
 
     /// Ends the faults of this server's relays, and delivers what they held.

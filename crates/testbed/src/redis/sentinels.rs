@@ -56,9 +56,7 @@ impl SentinelsBuilder {
     pub fn start(&self) -> Sentinels {
         let primary = self.nodes.start();
         let replica = self.nodes.clone().replica_of(&primary);
-        let mut nodes: Vec<_> = (0..self.replicas)
-            .map(|_| replica.launch(Role::Data))
-            .collect();
+        let mut nodes: Vec<_> = (0..self.replicas).map(|_| replica.launch(Role::Data)).collect();
         // A Sentinel that misses a replica at its first look takes ten seconds to look again.
         for node in &nodes {
             node.wait_until_ready();
@@ -66,14 +64,9 @@ impl SentinelsBuilder {
         }
         let sentinel = self.sentinel(&primary);
         nodes.insert(0, primary);
-        let sentinels = (0..COUNT)
-            .map(|_| sentinel.launch(Role::Sentinel))
-            .collect();
+        let sentinels = (0..COUNT).map(|_| sentinel.launch(Role::Sentinel)).collect();
         let group = Sentinels { sentinels, nodes };
-        group
-            .sentinels
-            .iter()
-            .for_each(|sentinel| sentinel.wait_until_ready());
+        group.sentinels.iter().for_each(|sentinel| sentinel.wait_until_ready());
         group.wait_until_settled();
         group
     }
@@ -87,9 +80,7 @@ impl SentinelsBuilder {
                 primary.addr().ip(),
                 primary.port()
             ))
-            .config(format!(
-                "sentinel down-after-milliseconds {service} {down_after}"
-            ))
+            .config(format!("sentinel down-after-milliseconds {service} {down_after}"))
             .config(format!("sentinel failover-timeout {service} 4000"))
             .config(format!("sentinel parallel-syncs {service} 10"));
         if let Some(password) = &primary.access.password {
@@ -123,11 +114,7 @@ impl Sentinels {
 
     /// `redis+sentinel://HOSTS/SERVICE` (`rediss` under TLS), with the data nodes' password.
     pub fn url(&self) -> String {
-        format!(
-            "{}/{}",
-            self.nodes[0].access.url("+sentinel", &self.hosts()),
-            Self::SERVICE
-        )
+        format!("{}/{}", self.nodes[0].access.url("+sentinel", &self.hosts()), Self::SERVICE)
     }
 
     /// The Sentinels' addresses, with commas between them.
@@ -153,10 +140,7 @@ impl Sentinels {
     /// The data nodes other than [`primary`](Self::primary), dead or alive.
     pub fn replicas(&self) -> Vec<&Redis> {
         let primary = self.primary().port();
-        self.nodes
-            .iter()
-            .filter(|node| node.port() != primary)
-            .collect()
+        self.nodes.iter().filter(|node| node.port() != primary).collect()
     }
 
     /// Has a Sentinel promote a replica while the primary stays up, and returns the new primary.
@@ -164,9 +148,7 @@ impl Sentinels {
         let old = self.primary();
         eventually(PATIENCE, "a Sentinel to begin a failover", || {
             let begun = |sentinel: &Redis| {
-                sentinel
-                    .try_query::<()>(&["SENTINEL", "FAILOVER", Self::SERVICE])
-                    .is_ok()
+                sentinel.try_query::<()>(&["SENTINEL", "FAILOVER", Self::SERVICE]).is_ok()
             };
             self.awake().next().is_some_and(begun)
         });
@@ -176,8 +158,7 @@ impl Sentinels {
     /// Waits until the Sentinels have replaced `old`, and returns its successor.
     pub fn wait_for_new_primary(&self, old: &Redis) -> &Redis {
         wait_for("a new primary", || {
-            self.agreed_primary()
-                .filter(|new| new.port() != old.port() && new.is_primary())
+            self.agreed_primary().filter(|new| new.port() != old.port() && new.is_primary())
         })
     }
 
@@ -192,9 +173,7 @@ impl Sentinels {
             ]);
             let is_up = |entry: &&HashMap<_, String>| {
                 entry["flags"] == flags
-                    && entry
-                        .get("master-link-status")
-                        .is_none_or(|status| status == "ok")
+                    && entry.get("master-link-status").is_none_or(|status| status == "ok")
             };
             list.unwrap_or_default().iter().filter(is_up).count()
         };
@@ -215,10 +194,7 @@ impl Sentinels {
 
     /// Ends partitions, frozen replication and all other faults of the relays.
     pub fn heal(&self) {
-        self.nodes
-            .iter()
-            .chain(&self.sentinels)
-            .for_each(Redis::heal);
+        self.nodes.iter().chain(&self.sentinels).for_each(Redis::heal);
     }
 
     fn awake(&self) -> impl Iterator<Item = &Redis> {
@@ -227,10 +203,8 @@ impl Sentinels {
 
     fn agreed_primary(&self) -> Option<&Redis> {
         let ask = ["SENTINEL", "GET-MASTER-ADDR-BY-NAME", Self::SERVICE];
-        let votes: Vec<(String, u16)> = self
-            .awake()
-            .filter_map(|sentinel| sentinel.try_query(&ask).ok())
-            .collect();
+        let votes: Vec<(String, u16)> =
+            self.awake().filter_map(|sentinel| sentinel.try_query(&ask).ok()).collect();
         let (_, port) = votes
             .iter()
             .find(|vote| votes.iter().filter(|other| other == vote).count() >= QUORUM)?;

@@ -11,10 +11,7 @@ use super::{Shared, link};
 use crate::wait::wait_for;
 
 /// How often the thread looks for idle links, and for the order to stop.
-const TICK: Timespec = Timespec {
-    tv_sec: 0,
-    tv_nsec: 25_000_000,
-};
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 25_000_000 };
 
 /// Listens until it is dropped.
 #[derive(Debug)]
@@ -40,21 +37,14 @@ impl Acceptor {
                 cut_idle(&shared);
             }
         });
-        Self {
-            stop,
-            thread: Some(thread),
-        }
+        Self { stop, thread: Some(thread) }
     }
 }
 
 fn cut_idle(shared: &Shared) {
     let limit = shared.state().faults.idle_limit;
     if let Some(limit) = limit {
-        shared.change(|state| {
-            state
-                .links
-                .retain(|_, link| link.last_active.elapsed() < limit)
-        });
+        shared.change(|state| state.links.retain(|_, link| link.last_active.elapsed() < limit));
     }
 }
 

@@ -63,12 +63,7 @@ pub(super) fn open(client: TcpStream, shared: &Arc<Shared>) -> io::Result<()> {
     drop(state);
 
     for direction in BOTH {
-        let lane = Lane {
-            shared: shared.clone(),
-            sockets: sockets.clone(),
-            id,
-            direction,
-        };
+        let lane = Lane { shared: shared.clone(), sockets: sockets.clone(), id, direction };
         let reader = lane.clone();
         let (sender, receiver) = mpsc::channel();
         thread::spawn(move || reader.read(&sender));
@@ -117,17 +112,9 @@ impl Lane {
         for Chunk { bytes, due } in chunks {
             thread::sleep(due.saturating_duration_since(Instant::now()));
             let state = self.shared.state();
-            let mut state = self
-                .shared
-                .changed
-                .wait_while(state, |state| self.is_held(state))
-                .unwrap();
-            let State {
-                links,
-                faults,
-                delivered,
-                ..
-            } = &mut *state;
+            let mut state =
+                self.shared.changed.wait_while(state, |state| self.is_held(state)).unwrap();
+            let State { links, faults, delivered, .. } = &mut *state;
             let link = links.get_mut(&self.id)?;
             if link.flow[way] == Flow::Discard {
                 link.has_gap = true;
@@ -141,10 +128,7 @@ impl Lane {
                 continue;
             }
             if self.direction == Direction::Requests
-                && faults
-                    .cut_after
-                    .take_if(|text| contains(&bytes, text))
-                    .is_some()
+                && faults.cut_after.take_if(|text| contains(&bytes, text)).is_some()
             {
                 // The server's side stays open until the request is written: the end of the
                 // client's stream follows it down this lane.
@@ -169,11 +153,7 @@ impl Lane {
     fn is_held(&self, state: &State) -> bool {
         state.links.get(&self.id).is_some_and(|link| {
             link.flow[self.direction as usize] == Flow::Hold
-                || state
-                    .faults
-                    .held_sources
-                    .iter()
-                    .any(|sources| sources.contains(link.source))
+                || state.faults.held_sources.iter().any(|sources| sources.contains(link.source))
         })
     }
 }

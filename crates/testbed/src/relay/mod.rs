@@ -99,18 +99,10 @@ impl Shared {
 impl Relay {
     /// Starts a healthy relay to `target`.
     pub fn to(target: SocketAddr) -> Self {
-        let shared = Arc::new(Shared {
-            target,
-            state: Mutex::default(),
-            changed: Condvar::new(),
-        });
+        let shared = Arc::new(Shared { target, state: Mutex::default(), changed: Condvar::new() });
         let port = Port::reserve();
         let acceptor = Mutex::new(Some(Acceptor::start(port.addr(), shared.clone())));
-        Self {
-            acceptor,
-            shared,
-            port,
-        }
+        Self { acceptor, shared, port }
     }
 
     /// Where clients connect.

@@ -40,10 +40,7 @@ impl SqlBuilder<MariaDb> {
     /// Starts the server and waits until it is ready.
     pub fn start(self) -> MariaDb {
         let port = Port::reserve();
-        let process = Process::launch(Server {
-            settings: self,
-            addr: port.addr(),
-        });
+        let process = Process::launch(Server { settings: self, addr: port.addr() });
         process.wait_until_ready();
         MariaDb { process, port }
     }
@@ -76,15 +73,7 @@ impl Server {
 
 impl Recipe for Server {
     fn name(&self) -> String {
-        format!(
-            "{} on {}",
-            if mysqld().is_some() {
-                "MySQL"
-            } else {
-                "MariaDB"
-            },
-            self.addr
-        )
+        format!("{} on {}", if mysqld().is_some() { "MySQL" } else { "MariaDB" }, self.addr)
     }
 
     fn install(&self, data: &Path) {
@@ -100,10 +89,8 @@ impl Recipe for Server {
         match mysqld() {
             Some(mysqld) => program::run(configured(&mysqld, data).arg("--initialize-insecure")),
             None => {
-                let mut install = configured(
-                    &program::find("mariadb-install-db", "mariadb-server-core"),
-                    data,
-                );
+                let mut install =
+                    configured(&program::find("mariadb-install-db", "mariadb-server-core"), data);
                 program::run(install.args([
                     "--auth-root-authentication-method=normal",
                     "--skip-test-db",
@@ -136,12 +123,7 @@ fn configured(program: &Path, data: &Path) -> Command {
 }
 
 fn main_database(data: &Path, addr: SocketAddr) -> Database {
-    Database {
-        name: MAIN.to_owned(),
-        addr,
-        dialect: Dialect::MySql,
-        sockets: data.to_owned(),
-    }
+    Database { name: MAIN.to_owned(), addr, dialect: Dialect::MySql, sockets: data.to_owned() }
 }
 
 /// A client that takes its statements as one more argument.

@@ -33,12 +33,7 @@ pub struct SqlBuilder<Server> {
 
 impl<Server> SqlBuilder<Server> {
     fn new() -> Self {
-        Self {
-            lines: Vec::new(),
-            certs: None,
-            clock: None,
-            server: PhantomData,
-        }
+        Self { lines: Vec::new(), certs: None, clock: None, server: PhantomData }
     }
 
     /// Adds a line such as `max_connections = 5` to the server's configuration file. It
@@ -137,10 +132,7 @@ impl Database {
         static NEXT: AtomicU32 = AtomicU32::new(1);
         let name = format!("test_{}", NEXT.fetch_add(1, Ordering::Relaxed));
         self.sql(&format!("CREATE DATABASE {name}"));
-        Self {
-            name,
-            ..self.clone()
-        }
+        Self { name, ..self.clone() }
     }
 }
 

@@ -50,11 +50,7 @@ impl PgBouncer {
 
     /// The URL of `database` through the pooler.
     pub fn url(&self, database: &Database) -> String {
-        Database {
-            addr: self.addr(),
-            ..database.clone()
-        }
-        .url()
+        Database { addr: self.addr(), ..database.clone() }.url()
     }
 }
 
@@ -62,11 +58,8 @@ impl SqlBuilder<PgBouncer> {
     /// Starts the pooler in front of `postgres`, and waits until it is ready.
     pub fn start(self, postgres: &Postgres) -> PgBouncer {
         let port = Port::reserve();
-        let process = Process::launch(Server {
-            settings: self,
-            addr: port.addr(),
-            backend: postgres.addr(),
-        });
+        let process =
+            Process::launch(Server { settings: self, addr: port.addr(), backend: postgres.addr() });
         process.wait_until_ready();
         PgBouncer { process, port }
     }
@@ -85,11 +78,8 @@ impl Recipe for Server {
 
     fn install(&self, data: &Path) {
         unprivileged::hand_over(data);
-        let databases = format!(
-            "[databases]\n* = host={} port={}",
-            self.backend.ip(),
-            self.backend.port()
-        );
+        let databases =
+            format!("[databases]\n* = host={} port={}", self.backend.ip(), self.backend.port());
         let own = format!(
             "listen_port = {}\nadmin_users = {USER}\nserver_tls_sslmode = prefer",
             self.addr.port()
@@ -100,10 +90,7 @@ impl Recipe for Server {
             lines.push(TLS);
         }
         unprivileged::write(&data.join("pgbouncer.ini"), self.settings.file(&lines));
-        unprivileged::write(
-            &data.join("users.txt"),
-            format!("\"{USER}\" \"{PASSWORD}\"\n"),
-        );
+        unprivileged::write(&data.join("users.txt"), format!("\"{USER}\" \"{PASSWORD}\"\n"));
     }
 
     fn command(&self, data: &Path) -> Command {

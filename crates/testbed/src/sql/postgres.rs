@@ -32,10 +32,7 @@ impl SqlBuilder<Postgres> {
     /// Starts the server and waits until it is ready.
     pub fn start(self) -> Postgres {
         let port = Port::reserve();
-        let process = Process::launch(Server {
-            settings: self,
-            addr: port.addr(),
-        });
+        let process = Process::launch(Server { settings: self, addr: port.addr() });
         process.wait_until_ready();
         Postgres { process, port }
     }
@@ -79,11 +76,8 @@ impl Recipe for Server {
             .arg("postgres");
         program::run(single_user.stdin(std::fs::File::open(script).expect("open the script")));
 
-        let (ssl, host) = if self.settings.certs.is_some() {
-            ("on", "hostssl")
-        } else {
-            ("off", "host")
-        };
+        let (ssl, host) =
+            if self.settings.certs.is_some() { ("on", "hostssl") } else { ("off", "host") };
         if let Some(certs) = &self.settings.certs {
             unprivileged::copy_certs(certs, data);
         }
@@ -92,10 +86,7 @@ impl Recipe for Server {
             self.addr.port(),
             data.display()
         );
-        unprivileged::write(
-            &data.join("postgresql.conf"),
-            self.settings.file(&[CONFIG, &own]),
-        );
+        unprivileged::write(&data.join("postgresql.conf"), self.settings.file(&[CONFIG, &own]));
         unprivileged::write(
             &data.join("pg_hba.conf"),
             format!("local all all trust\n{host} all all 127.0.0.1/32 md5\n"),
@@ -119,35 +110,24 @@ impl Recipe for Server {
 }
 
 fn main_database(data: &Path, addr: SocketAddr) -> Database {
-    Database {
-        name: MAIN.to_owned(),
-        addr,
-        dialect: Dialect::Postgres,
-        sockets: data.to_owned(),
-    }
+    Database { name: MAIN.to_owned(), addr, dialect: Dialect::Postgres, sockets: data.to_owned() }
 }
 
 /// A `psql` that takes its statements as one more argument.
 pub(super) fn client(database: &Database) -> Command {
     let mut psql = Command::new(binary("psql"));
-    psql.args([
-        "--no-psqlrc",
-        "--quiet",
-        "--no-align",
-        "--tuples-only",
-        "--field-separator=\t",
-    ])
-    .args([
-        "--username",
-        USER,
-        "--dbname",
-        &database.name,
-        "--port",
-        &database.addr.port().to_string(),
-    ])
-    .arg("--host")
-    .arg(&database.sockets)
-    .arg("--command");
+    psql.args(["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--field-separator=\t"])
+        .args([
+            "--username",
+            USER,
+            "--dbname",
+            &database.name,
+            "--port",
+            &database.addr.port().to_string(),
+        ])
+        .arg("--host")
+        .arg(&database.sockets)
+        .arg("--command");
     psql
 }
 

@@ -36,13 +36,8 @@ pub(super) fn write(path: &Path, contents: impl AsRef<[u8]>) {
 
 /// Gives the server its own `server.crt` and `server.key`.
 pub(super) fn copy_certs(certs: &Certs, data: &Path) {
-    for (source, name) in [
-        (certs.server_cert(), "server.crt"),
-        (certs.server_key(), "server.key"),
-    ] {
-        write(
-            &data.join(name),
-            std::fs::read(source).expect("read a certificate"),
-        );
+    for (source, name) in [(certs.server_cert(), "server.crt"), (certs.server_key(), "server.key")]
+    {
+        write(&data.join(name), std::fs::read(source).expect("read a certificate"));
     }
 }

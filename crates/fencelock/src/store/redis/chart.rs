@@ -11,9 +11,11 @@ use crate::address::Endpoint;
 /// However much fails, the topology is not asked for more often than this.
 const REST: Duration = Duration::from_millis(20);
 
+type Dated<T> = (Instant, Arc<T>);
+
 pub(super) struct Chart<T> {
     /// Shared with the twin, so that neither is behind the other.
-    latest: Arc<Mutex<Option<(Instant, Arc<T>)>>>,
+    latest: Arc<Mutex<Option<Dated<T>>>>,
     /// The server whose failure put the chart in doubt.
     doubt: Mutex<Option<Endpoint>>,
     /// Not shared: the watchdog must never wait for the application's runtime.

@@ -1,11 +1,9 @@
 //! The keys and channels of a name.
 
-use std::sync::OnceLock;
-
 use crate::address;
+use crate::slot::{slot_of, tag_for, tag_of};
 use crate::{Error, Result};
 
-pub(super) const SLOTS: usize = 16_384;
 /// Starts every helper key, after the URL's prefix.
 const RESERVED: &str = "__fencelock:";
 
@@ -17,39 +15,10 @@ pub(super) struct Keys {
     cluster: bool,
 }
 
-fn tag_of(key: &str) -> Option<&str> {
-    let (tag, _) = key.split_once('{')?.1.split_once('}')?;
-    (!tag.is_empty()).then_some(tag)
-}
-
-fn slot_of(key: &str) -> u16 {
-    crc16::State::<crc16::XMODEM>::calculate(tag_of(key).unwrap_or(key).as_bytes()) % SLOTS as u16
-}
-
-/// The least number, in decimal, that hashes to `slot`. A name's own braces may be of no use as a
-/// tag, so helper keys are steered to its slot with this.
-fn tag_for(slot: u16) -> u32 {
-    static TAGS: OnceLock<Vec<u32>> = OnceLock::new();
-    let tags = TAGS.get_or_init(|| {
-        let (mut tags, mut missing) = (vec![0; SLOTS], SLOTS);
-        for number in 1.. {
-            let tag = &mut tags[usize::from(slot_of(itoa::Buffer::new().format(number)))];
-            if *tag == 0 {
-                (*tag, missing) = (number, missing - 1);
-            }
-            if missing == 0 {
-                break;
-            }
-        }
-        tags
-    });
-    tags[usize::from(slot)]
-}
-
 impl Keys {
     pub fn new(prefix: String, cluster: bool) -> Result<Self> {
         crate::name::plain_text("store URL: `prefix`", &prefix)?;
-        if cluster && prefix.contains('{') && tag_of(&prefix).is_none() {
+        if cluster && prefix.contains('{') && tag_of(prefix.as_bytes()).is_none() {
             return Err(address::invalid("on a Cluster, a { in `prefix` must begin a whole {tag}"));
         }
         Ok(Self { wake_prefix: format!("{prefix}{RESERVED}wake:"), prefix, cluster })
@@ -73,7 +42,7 @@ impl Keys {
         match (self.cluster, self.prefix.is_empty()) {
             (false, _) => 0,
             (true, true) => slot_of(name),
-            (true, false) => slot_of(&self.lock(name)),
+            (true, false) => slot_of(self.lock(name)),
         }
     }
 
@@ -154,7 +123,7 @@ mod tests {
         };
         for _ in 0..20_000 {
             let (Ok(keys), name) = (Keys::new(text(5), true), text(8)) else { continue };
-            let slot = slot_of(&keys.lock(&name));
+            let slot = slot_of(keys.lock(&name));
             for key in [keys.counter(slot), keys.queue_prefix(slot) + &name] {
                 assert!(slot_of(&key) == slot && key.starts_with(&keys.prefix), "{key} for {name}");
             }

@@ -76,7 +76,30 @@ async fn examine(
         Ok(false) => findings.push(Finding::ok("schema", "the first lock creates the tables")),
         Err(error) => findings.push(Finding::unsafe_("schema", error, "do as that says")),
     }
+    // Last, as a refusal leaves the link unfit.
+    if let Some(query) = dialect.words().oldest_transaction {
+        let age = link.run(query.to_owned()).await.and_then(|mut output| output.pop());
+        findings.push(slow_transactions(age.ok(), lease));
+    }
     Ok(())
+}
+
+/// An open transaction keeps old versions of the lock rows, and through the fence it blocks a successor.
+fn slow_transactions(oldest_seconds: Option<u64>, lease: Duration) -> Finding {
+    const CHECK: &str = "slow transactions";
+    match oldest_seconds {
+        None => Finding::unknown(
+            CHECK,
+            "this user cannot see the transactions of others",
+            "grant it pg_read_all_stats, or on MySQL PROCESS",
+        ),
+        Some(age) if age > lease.as_secs() => Finding::warning(
+            CHECK,
+            format_args!("a transaction has been open for {age} s, which slows locks down"),
+            "end it; it may be a holder that is paused inside the fence",
+        ),
+        Some(_) => Finding::ok(CHECK, "none has been open for longer than a lease"),
+    }
 }
 
 fn clock(now: u64, round_trip: Duration) -> Finding {

@@ -11,6 +11,8 @@ pub(crate) struct Words {
     pub bytes: (&'static str, &'static str),
     /// A query for the table and column names of the lock tables, in the columns' order.
     pub columns: &'static str,
+    /// A query for the age in seconds of the oldest open transaction, or -1 if some are hidden.
+    pub oldest_transaction: Option<&'static str>,
 }
 
 impl Words {
@@ -33,6 +35,11 @@ impl Words {
 #[cfg(feature = "postgres")]
 pub(crate) const POSTGRES: Words = Words {
     kind: "postgres",
+    oldest_transaction: Some(
+        "SELECT CASE WHEN bool_or(query = '<insufficient privilege>') THEN -1 \
+         ELSE coalesce(date_part('epoch', max(now() - xact_start)), 0)::bigint END \
+         FROM pg_stat_activity WHERE datname = current_database()",
+    ),
     now: "(date_part('epoch', clock_timestamp()) * 1000000)::bigint",
     key: "encode(name, 'hex')",
     bytes: ("decode('", "', 'hex')"),
@@ -45,6 +52,11 @@ pub(crate) const POSTGRES: Words = Words {
 #[cfg(feature = "mysql")]
 pub(crate) const MYSQL: Words = Words {
     kind: "mysql",
+    oldest_transaction: Some(
+        "SELECT coalesce(max(TIMESTAMPDIFF(SECOND, \
+         CONVERT_TZ(trx_started, 'SYSTEM', '+00:00'), UTC_TIMESTAMP())), 0) \
+         FROM information_schema.innodb_trx",
+    ),
     now: "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
     key: "HEX(name)",
     bytes: ("x'", "'"),
@@ -57,6 +69,7 @@ pub(crate) const MYSQL: Words = Words {
 #[cfg(feature = "sqlite")]
 pub(crate) const SQLITE: Words = Words {
     kind: "sqlite",
+    oldest_transaction: None,
     now: "(CAST(round(unixepoch('subsec') * 1000) AS INTEGER) * 1000)",
     key: "hex(name)",
     bytes: ("x'", "'"),

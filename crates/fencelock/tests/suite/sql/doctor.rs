@@ -11,6 +11,8 @@ use super::{Db, on};
 
 on!([sqlite, postgres, mysql]: the_schema_and_the_counter_are_checked);
 
+on!([postgres, mysql]: a_slow_transaction_is_found_or_else_unknown);
+
 async fn report(url: &str) -> Report {
     let glue = if url.contains('?') { '&' } else { '?' };
     examine(&format!("{url}{glue}timeout=20s"), None).await.unwrap()
@@ -52,6 +54,31 @@ async fn the_schema_and_the_counter_are_checked(db: Db) {
     assert_eq!(level(&db.url, "tokens").await, Level::Unsafe);
     db.sql("UPDATE fencelock_format SET version = 2").await;
     assert_eq!(level(&db.url, "schema").await, Level::Unsafe);
+}
+
+async fn a_slow_transaction_is_found_or_else_unknown(db: Db) {
+    use sqlx::{Connection, MySqlConnection, PgConnection};
+    let url = format!("{}?lease=1s", db.url);
+    drop(db.client("").await.lock("creates the tables").await.unwrap());
+    let open = || sqlx::raw_sql("BEGIN; SELECT * FROM fencelock_format");
+    let (mut postgres, mut mysql) = (None, None);
+    match db.is_postgres() {
+        true => {
+            _ = open()
+                .execute(postgres.insert(PgConnection::connect(&db.url).await.unwrap()))
+                .await
+                .unwrap()
+        }
+        false => {
+            _ = open()
+                .execute(mysql.insert(MySqlConnection::connect(&db.url).await.unwrap()))
+                .await
+                .unwrap()
+        }
+    }
+    becomes(&url, "slow transactions", Level::Warning).await;
+    let user = db.user_of(&["fencelock_locks", "fencelock_tokens", "fencelock_format"]);
+    assert_eq!(level(&user, "slow transactions").await, Level::Unknown);
 }
 
 #[tokio::test]
