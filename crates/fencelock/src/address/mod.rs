@@ -3,6 +3,9 @@
 //! No error here repeats the URL or a part that could belong to a password: a password with an
 //! unescaped `/`, `?` or `#` spills into the host, the path and the options.
 
+#[cfg(test)]
+mod tests;
+
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -52,6 +55,8 @@ pub(crate) struct Address {
     hosts: Vec<(String, Option<u16>)>,
     options: Vec<(String, String)>,
     known: Vec<String>,
+    /// Whether a secret was written as an option, where an `&` would make the rest of it another.
+    secret_in_query: bool,
 }
 
 pub(crate) fn invalid(cause: impl fmt::Display) -> Error {
@@ -89,7 +94,7 @@ impl Address {
         };
         let (userinfo, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
         // Only where a colon came first can a later `@` be the end of a password.
-        if userinfo.is_empty() && hosts.contains(':') && query.contains('@')
+        if authority.contains(':') && query.contains('@')
             || !authority.is_empty() && path.contains('@')
             || hosts.contains('#')
         {
@@ -106,6 +111,7 @@ impl Address {
             hosts: hosts.split_terminator(',').map(parse_host).collect::<Result<_>>()?,
             options: Vec::new(),
             known: Vec::new(),
+            secret_in_query: false,
         };
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
@@ -169,7 +175,10 @@ impl Address {
         let (file_key, env_key) = (format!("{key}_file"), format!("{key}_env"));
         let secret = match (self.take(key)?, self.take(&file_key)?, self.take(&env_key)?) {
             (None, None, None) => return Ok(None),
-            (Some(secret), None, None) => secret,
+            (Some(secret), None, None) => {
+                self.secret_in_query = true;
+                secret
+            }
             (None, Some(path), None) => std::fs::read_to_string(&path)
                 .map_err(|error| invalid(format_args!("`{file_key}` {path:?}: {error}")))?,
             (None, None, Some(variable)) => std::env::var(variable.trim()).map_err(|_| {
@@ -187,7 +196,8 @@ impl Address {
     pub fn finish(mut self) -> Result<()> {
         let Some((key, _)) = self.options.first() else { return Ok(()) };
         let plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-        let spilt = self.options.iter().any(|(_, value)| value.contains('@'));
+        let spilt =
+            self.secret_in_query || self.options.iter().any(|(_, value)| value.contains('@'));
         let key = if plain && !spilt { format!(" `{key}`") } else { String::new() };
         self.known.sort();
         Err(invalid(format_args!(
