@@ -5,6 +5,7 @@ mod cluster;
 mod conformance;
 mod doctor;
 mod failover;
+mod foreign;
 mod hazards;
 mod network;
 mod redlock;

@@ -85,3 +85,26 @@ async fn subscriptions_return_to_the_baseline_and_the_names_work_again() {
         locks.lock_all(&names).await.unwrap().release().await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn ten_thousand_short_waits_do_not_lengthen_the_delay_behind_a_dead_head() {
+    let redis = Redis::start();
+    let relay = testbed::Relay::to(redis.addr());
+    let holder = client(&redis.url(), "&lease=1h").await;
+    let doomed = client(&relay.reroute(&redis.url()), "&lease=1h").await;
+    let guard = hold(&holder, "job").await;
+    let _head = tokio::spawn(doomed.lock("job").wait_forever().into_future());
+    super::until_waiting(&holder, "job", 1).await;
+    let churn = async |_| {
+        let locks = client(&redis.url(), "&lease=1h&timeout=1m").await;
+        for _ in 0..500 {
+            let wait = locks.lock("job").wait(std::time::Duration::from_millis(1));
+            assert!(wait.await.unwrap_err().is_busy());
+        }
+    };
+    futures_util::future::join_all((0..20).map(churn)).await;
+    relay.blackhole();
+    guard.release().await.unwrap();
+    // Places last an hour here, so only passing over the head lets this in.
+    drop(hold(&holder, "job").await);
+}

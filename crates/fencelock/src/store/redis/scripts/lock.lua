@@ -17,7 +17,9 @@ local function survey(key)
   end
   -- A later format's holder is respected like any other stranger.
   local mode = mark and string.match(mark, '^1 (%S+)')
-  if not mode then return {foreign = true, ttl = ttl} end
+  if not (mode == 'x' or mode == 's' or mode and permits(mode)) then
+    return {foreign = true, ttl = ttl}
+  end
   return {mode = mode, ttl = ttl, count = mode == 'x' and 1 or redis.call('HLEN', key) - 2}
 end
 
