@@ -78,6 +78,8 @@ impl View {
         // demote one that is up. Waiting for it would cost every lock at every failover.
         let deposed = before.and_then(|before| match before.primary == primary {
             true => before.deposed.clone(),
+            // The new primary may lack the old one's locks. Their holders hear of it while we wait.
+            false if before.left_out.contains(&primary) => None,
             false => Some((before.primary.clone(), before.surveyed)),
         });
         let deposed = deposed.filter(|(node, since)| {
@@ -234,5 +236,26 @@ struct Retire<'a>(Option<&'a Wire>);
 impl Drop for Retire<'_> {
     fn drop(&mut self) {
         self.0.inspect(|wire| wire.retire());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The view of two nodes that are up, of which neither is seen to follow the other.
+    fn view(primary: u16, epoch: u64, before: Option<&View>) -> View {
+        let node = |port| Endpoint { host: "127.0.0.1".into(), port };
+        let nodes = [1, 2].map(|port| (node(port), (false, false))).into();
+        let opinion =
+            Opinion { id: String::new(), primary: node(primary), epoch, nodes, peers: Vec::new() };
+        View::of(&[opinion], 1, before).unwrap()
+    }
+
+    #[test]
+    fn a_deposed_primary_is_waited_for_if_its_successor_was_left_out() {
+        let failed_over = view(2, 1, Some(&view(1, 0, None)));
+        assert_eq!(failed_over.required(), 0);
+        assert_eq!(view(1, 2, Some(&failed_over)).required(), 1);
     }
 }
