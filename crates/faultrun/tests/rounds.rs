@@ -1,0 +1,95 @@
+//! A short round on each store, and the controls. The rounds mostly wait, so each test runs its
+//! own side by side.
+
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::NamedTempFile;
+
+struct Round {
+    arguments: &'static str,
+    passed: bool,
+    report: Value,
+    timeline: String,
+}
+
+impl Round {
+    fn play(arguments: &'static str) -> Self {
+        let timeline = NamedTempFile::new().unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_faultrun"));
+        command.args(arguments.split(' ')).args(["--json", "--crowd", "0", "--rest", "40ms"]);
+        command.arg("--timeline").arg(timeline.path());
+        let output = command.stderr(Stdio::inherit()).output().unwrap();
+        assert!(matches!(output.status.code(), Some(0 | 1)), "{arguments}: {output:?}");
+        Self {
+            arguments,
+            passed: output.status.success(),
+            report: serde_json::from_slice(&output.stdout).unwrap(),
+            timeline: std::fs::read_to_string(timeline).unwrap(),
+        }
+    }
+
+    /// A column's sum over all faults.
+    fn total(&self, column: &str) -> u64 {
+        let rows = self.report["faults"].as_object().unwrap().values();
+        rows.map(|row| row[column].as_u64().unwrap()).sum()
+    }
+}
+
+fn side_by_side<const N: usize>(
+    rounds: [&'static str; N],
+    play: fn(&'static str) -> Round,
+) -> [Round; N] {
+    std::thread::scope(|scope| {
+        rounds.map(|round| scope.spawn(move || play(round))).map(|round| round.join().unwrap())
+    })
+}
+
+#[test]
+fn every_store_keeps_its_promises_through_a_short_round() {
+    let rounds = [
+        "redis --duration 15s",
+        "sentinel --duration 15s",
+        "cluster --duration 15s",
+        "redlock --duration 15s",
+        "postgres --duration 20s",
+        "mysql --duration 20s",
+        "sqlite --duration 20s",
+        "zookeeper --duration 20s",
+    ];
+    for round in side_by_side(rounds, Round::play) {
+        assert!(round.passed, "{}: {}", round.arguments, round.report);
+        assert!(round.total("injected") > 0 && round.report["transfers"].as_u64() > Some(0));
+    }
+}
+
+#[test]
+fn the_checker_catches_each_control() {
+    // A fault can fall between two holds, so a control gets several rounds to fail in.
+    let until_it_fails = |arguments| {
+        let failed = (0..5).map(|_| Round::play(arguments)).find(|round| !round.passed);
+        failed.unwrap_or_else(|| panic!("{arguments} never failed"))
+    };
+    let [set_nx, rslock, no_grace, no_fence] = side_by_side(
+        [
+            "redis --duration 12s --lease 4 --faults restart-empty --lock set-nx",
+            "redis --duration 12s --lease 4 --faults restart-empty --lock rslock",
+            "redis --duration 12s --lease 4 --faults restart-empty --accept restart",
+            "sqlite --duration 12s --faults late-write --no-fence",
+        ],
+        until_it_fails,
+    );
+    for round in [&set_nx, &rslock, &no_grace] {
+        assert!(round.total("overlaps") > 0, "{}: {}", round.arguments, round.report);
+        assert!(round.timeline.contains("Account"));
+    }
+    assert_eq!(no_grace.report["money"], 0, "the fence holds where the lock does not");
+    assert!(no_fence.report["money"] != 0 && no_fence.total("overlaps") == 0);
+}
+
+#[test]
+fn a_soak_samples_a_worker_that_goes_through_new_names() {
+    let round = Round::play("sqlite --soak --duration 10s");
+    assert!(round.passed, "{}", round.report);
+    assert!(round.report[19]["names"].as_u64() > round.report[0]["names"].as_u64());
+}
