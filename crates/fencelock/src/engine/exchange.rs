@@ -196,6 +196,10 @@ impl Look<'_> {
     }
 
     fn busy(mut self, retry: Duration, place: Place) {
+        if self.acquire.replaces.is_some() {
+            // A minority of Redlock's nodes may have made the swap.
+            self.give_back();
+        }
         if self.acquire.place.is_some() {
             self.gate.place = Some(place);
         }

@@ -50,6 +50,14 @@ fn every_seed_keeps_the_promises() {
 }
 
 #[test]
+fn a_redlock_downgrade_that_splits_the_nodes_keeps_hold_at_least() {
+    for seed in [18_514, 94_604] {
+        let breach = simulate(seed, None, false).breach;
+        assert!(breach.is_none(), "seed {seed}: {breach:?}");
+    }
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let trace = |seed| simulate(seed, None, true).trace;
     for seed in 0..30 {

@@ -78,7 +78,8 @@ impl<V: Voter> Quorum<V> {
                 mode: claim.terms.mode,
                 linger: Duration::ZERO,
             };
-            matches!(answers.acquires[at], Ok(Answer::Busy { .. }))
+            // The engine releases a downgrade, whose claim has to keep its `hold_at_least`.
+            (matches!(answers.acquires[at], Ok(Answer::Busy { .. })) && acquire.replaces.is_none())
                 .then(|| (releases + at, release()))
         };
         let lost = batch.acquires.iter().enumerate().filter_map(busy).collect();
@@ -92,10 +93,6 @@ impl<V: Voter> Quorum<V> {
         let highest = votes.answers().filter_map(Vote::offer).max();
         if let Some((token, tokens)) = highest.filter(|_| votes.has_quorum(Vote::is_yes)) {
             return Ok(Answer::Granted { token, tokens });
-        }
-        if highest.is_some() && acquire.replaces.is_some() {
-            // Only the engine's release keeps the `hold_at_least` of the claim that was replaced.
-            return Err(Error::unavailable("too few Redlock nodes could downgrade the lock"));
         }
         let retries = votes.answers().filter_map(|vote| match vote {
             Vote::Looked(Answer::Busy { retry, .. }) => Some(*retry),
