@@ -60,14 +60,14 @@ fn attribute<'a>(
     episodes: &'a [Episode],
 ) -> Finding<'a> {
     let begun = &episodes[..episodes.partition_point(|episode| episode.began <= later.from)];
-    let mut between = begun.iter().rev().take_while(|episode| episode.ended >= earlier.from);
-    let excuse = between.find(|episode| match anomaly {
-        Anomaly::Overlap => episode.excuse.overlap,
+    let between = || begun.iter().rev().take_while(|episode| episode.ended >= earlier.from);
+    let excuse = match anomaly {
+        Anomaly::Overlap => between().find(|episode| episode.excuse.overlap),
         // Two that hold at once can start in either order, so their tokens can seem to fall.
-        Anomaly::FallingToken => {
-            episode.excuse.falling_token || episode.excuse.overlap && later.from <= episode.ended
-        }
-    });
+        Anomaly::FallingToken => between()
+            .find(|episode| episode.excuse.falling_token)
+            .or_else(|| between().find(|it| it.excuse.overlap && later.from <= it.ended)),
+    };
     Finding { anomaly, earlier, later, episode: excuse.or(begun.last()), excused: excuse.is_some() }
 }
 
