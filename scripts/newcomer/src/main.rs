@@ -17,7 +17,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         let refused =
             fencelock::connect("rediss://127.0.0.1:1").await.expect_err("nothing listens there");
         assert_eq!(refused.kind(), fencelock::ErrorKind::Unavailable);
-        rustls::ClientConfig::builder();
+        assert!(rustls::crypto::CryptoProvider::get_default().is_some());
     }
 
     println!("token {}", guard.token());
