@@ -3,11 +3,13 @@
 //!
 //! A batch is whatever piled up since the last one. There is no timer: a lone call goes at once.
 
-use std::pin::pin;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::stream::{FuturesUnordered, StreamExt};
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use super::Engine;
@@ -40,7 +42,7 @@ pub(super) fn spawn(engine: &Arc<Engine>) {
 
 pub(super) async fn run(engine: Arc<Engine>, store: Arc<dyn Store>) {
     let alarm = engine.table.lock().agenda.alarm.clone();
-    let mut flights = FuturesUnordered::new();
+    let mut flights = Flights(Vec::new());
     let mut timer = pin!(sleep(Duration::ZERO));
     let mut timer_at = Moment::NEVER;
     let mut crowded = false;
@@ -50,7 +52,9 @@ pub(super) async fn run(engine: Arc<Engine>, store: Arc<dyn Store>) {
             let mut table = engine.table.lock();
             let next_look = table.start_due_looks(now);
             while let Some(flight) = table.take_flight(now) {
-                flights.push(Landing { engine: &engine, flight: Some(flight) }.fly(&*store));
+                flights
+                    .0
+                    .push(Box::pin(Landing { engine: &engine, flight: Some(flight) }.fly(&*store)));
             }
             if table.closed {
                 engine.report_progress();
@@ -66,14 +70,33 @@ pub(super) async fn run(engine: Arc<Engine>, store: Arc<dyn Store>) {
         }
         tokio::select! {
             biased;
-            Some(calls) = flights.next() => crowded = calls > 1 || !flights.is_empty(),
+            calls = flights.land() => crowded = calls > 1 || !flights.0.is_empty(),
             () = alarm.notified() => {}
             () = &mut timer, if timer_at != Moment::NEVER => timer_at = Moment::NEVER,
         }
         if crowded {
             // The tasks that were just answered are about to call again; let them join one batch.
             tokio::task::yield_now().await;
+            flights.land().now_or_never();
         }
+    }
+}
+
+/// The few batches in the air. `FuturesUnordered` would wake itself after each poll, and with that
+/// another worker thread.
+struct Flights<F>(Vec<Pin<Box<F>>>);
+
+impl<F: Future<Output = usize>> Flights<F> {
+    /// Lands all that have been answered, once there is one, and gives the number of their gates.
+    fn land(&mut self) -> impl Future<Output = usize> {
+        poll_fn(|context| {
+            let mut landed = None;
+            self.0.retain_mut(|flight| {
+                let poll = flight.as_mut().poll(context);
+                poll.map(|gates| *landed.get_or_insert(0) += gates).is_pending()
+            });
+            landed.map_or(Poll::Pending, Poll::Ready)
+        })
     }
 }
 

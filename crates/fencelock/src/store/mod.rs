@@ -61,7 +61,7 @@ pub(crate) trait Store: Send + Sync + 'static {
 
     /// The most calls in one batch, and the most batches in flight on one route.
     fn capacity(&self) -> Capacity {
-        Capacity { batch: 64, flights: 8 }
+        Capacity { batch: 128, flights: 8 }
     }
 
     /// Applies the leaves, then the releases, then the acquires.

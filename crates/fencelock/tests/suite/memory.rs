@@ -152,3 +152,18 @@ async fn an_owners_second_request_shares_the_fate_of_its_first() {
     let second = owner.lock("job").try_now().await.unwrap();
     assert_eq!(first.await.unwrap().unwrap().token(), second.token());
 }
+
+#[tokio::test(start_paused = true)]
+async fn clients_that_wait_out_an_outage_do_not_retry_in_step() {
+    let store = MemoryStore::new();
+    store.set_down(true);
+    let waiters = (0..50).map(|name| {
+        let request = store.connect().unwrap().lock(name.to_string());
+        tokio::spawn(async { request.await.map(|_| Instant::now()).unwrap() })
+    });
+    let waiters: Vec<_> = waiters.collect();
+    sleep(Duration::from_secs(5)).await;
+    store.set_down(false);
+    let served = futures_util::future::try_join_all(waiters).await.unwrap();
+    assert!(served.into_iter().collect::<std::collections::HashSet<_>>().len() > 10);
+}
