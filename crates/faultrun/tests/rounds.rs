@@ -67,7 +67,10 @@ fn every_store_keeps_its_promises_through_a_short_round() {
 fn the_checker_catches_each_control() {
     // A fault can fall between two holds, so a control gets several rounds to fail in.
     let until_it_fails = |arguments| {
-        let failed = (0..5).map(|_| Round::play(arguments)).find(|round| !round.passed);
+        // A round with only a falling token has not shown the harm that these controls are for.
+        let harmed = |round: &Round| round.total("overlaps") > 0 || round.report["money"] != 0;
+        let failed =
+            (0..10).map(|_| Round::play(arguments)).find(|round| !round.passed && harmed(round));
         failed.unwrap_or_else(|| panic!("{arguments} never failed"))
     };
     let [set_nx, rslock, no_grace, no_fence] = side_by_side(
