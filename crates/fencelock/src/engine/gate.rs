@@ -19,7 +19,7 @@ use crate::telemetry::Meters;
 use crate::{ClaimId, Error, Mode, Result, Token};
 
 /// The most holders that one grant serves before it goes back to the store.
-const TURNS: u32 = 64;
+const TURNS: u32 = 128;
 
 /// What a task asks for.
 #[derive(Clone, Debug)]

@@ -66,7 +66,7 @@ async fn finished_work_keeps_its_result_when_the_release_fails() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn one_grant_serves_at_most_64_turns() {
+async fn one_grant_serves_at_most_128_turns() {
     let locks = MemoryStore::new().connect().unwrap();
     let tasks = (0..200).map(|_| {
         let request = locks.lock("hot");
@@ -74,7 +74,7 @@ async fn one_grant_serves_at_most_64_turns() {
     });
     let turns = futures_util::future::try_join_all(tasks).await.unwrap();
     assert!(turns.is_sorted_by(|a, b| a.1 < b.1));
-    assert_eq!(turns.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len).max(), Some(64));
+    assert_eq!(turns.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len).max(), Some(128));
 }
 
 #[test]
