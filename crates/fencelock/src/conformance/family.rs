@@ -64,7 +64,7 @@ async fn a_writers_release_admits_all_waiting_readers(stage: &Stage<'_>) {
     stage.queued(a, 3).await;
     writer.release().await.unwrap();
     let inside = waiting.join_all().await.into_iter().collect::<Result<Vec<_>>>().unwrap();
-    assert!(inside.iter().all(|reader| reader.check().is_ok()));
+    inside.iter().for_each(|reader| reader.check().unwrap());
 }
 
 async fn a_dead_reader_neither_shortens_nor_outlasts_a_live_one(stage: &Stage<'_>) {

@@ -35,8 +35,8 @@ pub(super) fn classify(endpoint: &Endpoint, error: &RedisError) -> Error {
         }
         _ if text.contains("unknown command") => Error::denied(about),
         _ if text.contains("DB index is out of range") => Error::invalid(about),
-        code if code == Some("BADCOUNTER") || text.contains("BADCOUNTER") => {
-            let key = text.split(" script:").next().unwrap_or_default();
+        _ if text.contains("BADCOUNTER") => {
+            let key = text.split('"').nth(1).unwrap_or_default();
             Error::unsafe_store(format_args!(
                 "the token counter {key:?} on {endpoint} is not a number below 2^53"
             ))

@@ -24,13 +24,18 @@ local function read_clock()
   now_text = string.format('%s%03d', time[1], now % 1000)
 end
 
+-- A string, as Redis 6.2 garbles an error that is a table.
+local function refuse_counter(key)
+  error('BADCOUNTER "' .. key .. '"')
+end
+
 -- One block of tokens serves the whole batch, as its names are distinct. Blocks shrink to one
 -- token when the counter runs ahead of the clock, which is its floor after a loss of data.
 local function draw()
   local last = tonumber(call('GET', KEYS[1]) or 0)
   local tokens = tonumber(ARGV[6])
   if not last or last + tokens >= 2 ^ 53 then
-    error({err = 'BADCOUNTER ' .. KEYS[1]})
+    refuse_counter(KEYS[1])
   end
   if last > now_us + 500000 then tokens = 1 end
   if last < now_us then last = now_us end
@@ -123,7 +128,7 @@ local function grant(i, lock, id, mode, ttl, mark)
   local shared_counter = KEYS[1 + 2 * calls + i]
   if shared_counter and shared_counter ~= KEYS[1] then
     local last = tonumber(call('GET', shared_counter) or 0)
-    if not last or last + reply[2] >= 2 ^ 53 then error({err = 'BADCOUNTER ' .. shared_counter}) end
+    if not last or last + reply[2] >= 2 ^ 53 then refuse_counter(shared_counter) end
     local token = math.max(reply[1], last + 1)
     call('SET', shared_counter, token + reply[2] - 1)
     record = string.format('%.0f %s ', token, now_text)
