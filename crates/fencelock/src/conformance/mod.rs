@@ -53,7 +53,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// A client with a lease of about two seconds.
+    /// A client with a lease of a few seconds.
     pub fn new(client: Client) -> Self {
         Self { client, sever: None }
     }

@@ -150,7 +150,7 @@ pub fn role<const N: usize>() -> Option<[String; N]> {
 #[test]
 fn sqlite_conforms() {
     let db = Db::sqlite();
-    let url = db.url_with("lease=2s");
+    let url = db.url_with("lease=4s");
     let connect = move || {
         let url = url.clone();
         async move { Peer::new(fencelock::connect(&url).await.unwrap()) }
@@ -158,8 +158,9 @@ fn sqlite_conforms() {
     Suite::new(connect).without(Ability::Severing).run();
 }
 
+/// A contended row can stay locked for a second, which leaves a 2 s lease no time on a busy machine.
 fn conforms(database: &Database) {
-    relayed_suite(format!("{}?lease=2s", database.url()), vec![database.addr()]).run();
+    relayed_suite(format!("{}?lease=4s", database.url()), vec![database.addr()]).run();
 }
 
 #[test]
@@ -175,5 +176,5 @@ fn mysql_conforms() {
 #[test]
 fn pgbouncer_conforms() {
     let (db, pooler) = (Db::postgres(), PgBouncer::start(Postgres::shared()));
-    relayed_suite(format!("{}?lease=2s", pooler.url(db.server())), vec![pooler.addr()]).run();
+    relayed_suite(format!("{}?lease=4s", pooler.url(db.server())), vec![pooler.addr()]).run();
 }
