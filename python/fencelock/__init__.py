@@ -15,6 +15,7 @@ from ._fence import Fence
 from ._held import Held
 from ._lock import Lock, LockOptions, Once, current
 from ._native import __version__
+from ._redis import RedisFence
 from ._types import (
     Busy,
     Closed,
@@ -51,6 +52,7 @@ __all__ = [
     "Once",
     "Owner",
     "Recorded",
+    "RedisFence",
     "Status",
     "Unavailable",
     "UnsafeStore",

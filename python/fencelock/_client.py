@@ -4,7 +4,7 @@ import builtins
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from typing import Any, Self, Unpack
 
-from . import _aio, _native
+from . import _native
 from ._lock import Lock, LockOptions
 from ._types import Credentials, Duration, Holder, Status
 
@@ -60,7 +60,7 @@ async def connect_async(
         credentials=credentials,
         allow_password_command=allow_password_command,
     )
-    await _aio.wait(client._client.connect())
+    await client._client.connect()
     return client
 
 
@@ -113,7 +113,7 @@ class Client(_Locker):
 
     async def status_async(self, name: str) -> Status:
         """As `status`."""
-        return await _aio.wait(self._client.status(name))
+        return await self._client.status(name)
 
     def list(self, prefix: str = "") -> builtins.list[Status]:
         """The held names that start with `prefix`, in byte order."""
@@ -121,7 +121,7 @@ class Client(_Locker):
 
     async def list_async(self, prefix: str = "") -> builtins.list[Status]:
         """As `list`."""
-        return await _aio.wait(self._client.list(prefix))
+        return await self._client.list(prefix)
 
     def revoke(
         self, name: str, *, token: int | None = None, now: bool = False
@@ -137,7 +137,7 @@ class Client(_Locker):
         self, name: str, *, token: int | None = None, now: bool = False
     ) -> builtins.list[Holder]:
         """As `revoke`."""
-        return await _aio.wait(self._client.revoke(name, token, now))
+        return await self._client.revoke(name, token, now)
 
     def leaders(self, name: str) -> Iterator[Holder | None]:
         """Who leads `name` now, and then each change. It can miss a term of under 0.2 s."""
@@ -149,7 +149,7 @@ class Client(_Locker):
         """As `leaders`."""
         leaders = self._client.leaders(name)
         while True:
-            yield await _aio.wait(leaders.changed())
+            yield await leaders.changed()
 
     def close(self, wait: Duration = 10) -> None:
         """Fails all waiting and later requests, asks the holders to stop, and waits for them.
@@ -162,7 +162,7 @@ class Client(_Locker):
 
     async def close_async(self, wait: Duration = 10) -> None:
         """As `close`."""
-        await _aio.wait(self._client.close(wait))
+        await self._client.close(wait)
 
     def __enter__(self) -> Self:
         return self

@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import Any, ClassVar, Literal, cast
 from weakref import WeakKeyDictionary
 
-from . import _aio
 from ._native import Call
 from ._types import Invalid, Unsupported
 
@@ -38,16 +37,16 @@ def run[T](connection: Any, job: Job[T]) -> T:
     if _is(connection, "sqlalchemy.orm", "scoped_session"):
         connection = connection()
     if _is(connection, "sqlalchemy.orm", "Session"):
-        return _complete(job(SqlAlchemy(connection.connection(), connection)))
+        return complete(job(SqlAlchemy(connection.connection(), connection)))
     if _is(connection, "sqlalchemy.engine", "Connection"):
-        return _complete(job(SqlAlchemy(connection)))
+        return complete(job(SqlAlchemy(connection)))
     if hasattr(connection, "wrap_database_errors"):  # Django
         connection.ensure_connection()
         connection.validate_no_broken_transaction()
         with connection.wrap_database_errors:
             return run(connection.connection, job)
     driver = Psycopg if _is(connection, "psycopg", "Connection") else DbApi
-    return _complete(job(driver(connection, _dialect_of(connection))))
+    return complete(job(driver(connection, _dialect_of(connection))))
 
 
 async def run_async[T](connection: Any, job: Job[T]) -> T:
@@ -86,7 +85,8 @@ def _dialect_of(connection: object) -> Dialect:
     return dialect
 
 
-def _complete[T](coroutine: Coroutine[Any, Any, T]) -> T:
+def complete[T](coroutine: Coroutine[Any, Any, T]) -> T:
+    """Gives the result of a coroutine that never suspends."""
     try:
         coroutine.send(None)
     except StopIteration as end:
@@ -190,7 +190,7 @@ class AsyncPsycopg(DbApi):
         await getattr(self.connection, how)()
 
     async def wait[T](self, call: Call[T]) -> T:
-        return await _aio.wait(call)
+        return await call
 
 
 class SqlAlchemy(DbApi):
@@ -238,7 +238,11 @@ class SqlAlchemy(DbApi):
     async def wait[T](self, call: Call[T]) -> T:
         if not self.connection.dialect.is_async:
             return call.wait()
-        return cast(T, sys.modules["sqlalchemy.util"].await_only(_aio.wait(call)))
+        return cast(T, sys.modules["sqlalchemy.util"].await_only(_awaited(call)))
+
+
+async def _awaited[T](call: Call[T]) -> T:
+    return await call
 
 
 def _before_end(connection: Any) -> None:

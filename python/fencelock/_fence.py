@@ -1,14 +1,15 @@
 """The fence and idempotency keys. The Rust library has their SQL, and this runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from . import _native, _transaction
-from ._drivers import Driver, run, run_async
-from ._native import Pruning, Setup, Statements
+from ._drivers import Driver, complete, run, run_async
+from ._native import Pruning, Settings, Statements
+from ._redis import RedisFence, Word
 from ._transaction import Failure, classify, message_of, recover, run_alone, run_inside
-from ._types import Busy, Duration, Fenced, Invalid, Lost, Recorded, UnsafeStore
+from ._types import Busy, Duration, Invalid, Recorded, UnsafeStore
 
 if TYPE_CHECKING:
     from ._held import Held
@@ -36,8 +37,9 @@ class Fence:
         retention: Duration | None = None,
     ) -> None:
         self._schema = schema
+        self._settings = Settings(schema, idle_limit, retention)
         dialects = ("postgres", "mysql", "sqlite")
-        self._setups = {each: Setup(each, schema, idle_limit, retention) for each in dialects}
+        self._setups = {each: self._settings.setup(each) for each in dialects}
 
     def enter(self, held: Held, connection: object) -> None:
         """Makes sure that no older holder's transaction overlaps or follows the one that is open.
@@ -55,6 +57,24 @@ class Fence:
     async def enter_async(self, held: Held, connection: object) -> None:
         """As `enter`."""
         await run_async(connection, partial(self._enter, held))
+
+    def enter_redis(self, held: Held, connection: object, keys: Iterable[Word]) -> RedisFence:
+        """Makes sure that no older holder can write to `keys` any more, on a client of redis-py.
+
+        Read the keys after this, as usual, and write them through the result. On a Cluster they
+        must share a slot.
+
+        Raises:
+            Fenced: A newer holder has been here, or the lock is lost.
+            Invalid: The lock is not exclusive.
+        """
+        return complete(RedisFence(held, connection)._enter(self._settings, keys, is_async=False))
+
+    async def enter_redis_async(
+        self, held: Held, connection: object, keys: Iterable[Word]
+    ) -> RedisFence:
+        """As `enter_redis`, on a client from `redis.asyncio`."""
+        return await RedisFence(held, connection)._enter(self._settings, keys, is_async=True)
 
     def once(self, connection: object, key: str) -> bool:
         """Records `key` in the open transaction, and says whether it was new. It needs no lock."""
@@ -113,15 +133,12 @@ class Fence:
         return await run_async(connection, job)
 
     async def _enter(self, held: Held, driver: Driver) -> None:
-        try:
+        with held._fenced_if_lost():
             held.check()
             await _transaction.require_no_snapshot(driver)
             await self._raise_marks(held, driver)
             # The wait for an earlier holder can be long.
             held.check()
-        except Lost as lost:
-            held._is_fenced = True
-            raise Fenced(str(lost), lost.reason) from None
         if driver.dialect == "sqlite" and held._guard.store_kind() == "sqlite":
             await _require_other_file(driver)
         driver.refresh()

@@ -1,13 +1,15 @@
 """A lock that is held."""
 
 from asyncio import AbstractEventLoop, CancelledError, Task, current_task
+from collections.abc import Awaitable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, Self
 from weakref import WeakKeyDictionary
 
-from . import _aio
 from ._fence import Fence
 from ._native import Call, Guard
-from ._types import Duration, Error, Invalid, Mode, Reason
+from ._redis import RedisFence, Word
+from ._types import Duration, Error, Fenced, Invalid, Lost, Mode, Reason
 
 _FENCE = Fence()
 
@@ -101,7 +103,7 @@ class Held:
 
     async def wait_stopping_async(self, timeout: Duration | None = None) -> bool:
         """As `wait_stopping`."""
-        return await _aio.wait(self._guard.stopping(timeout))
+        return await self._guard.stopping(timeout)
 
     def wait_lost(self, timeout: Duration | None = None) -> Reason | None:
         """Waits until the lock is lost or released and gives the reason, or `None` at `timeout`."""
@@ -109,7 +111,7 @@ class Held:
 
     async def wait_lost_async(self, timeout: Duration | None = None) -> Reason | None:
         """As `wait_lost`."""
-        return await _aio.wait(self._guard.lost(timeout))
+        return await self._guard.lost(timeout)
 
     def fence(self, connection: object) -> None:
         """Fences the transaction that is open on `connection`: see `Fence.enter`."""
@@ -118,6 +120,14 @@ class Held:
     async def fence_async(self, connection: object) -> None:
         """As `fence`, for an async connection."""
         await _FENCE.enter_async(self, connection)
+
+    def fence_redis(self, connection: object, keys: Iterable[Word]) -> RedisFence:
+        """Fences `keys` of your own data in Redis: see `Fence.enter_redis`."""
+        return _FENCE.enter_redis(self, connection, keys)
+
+    async def fence_redis_async(self, connection: object, keys: Iterable[Word]) -> RedisFence:
+        """As `fence_redis`, for a client from `redis.asyncio`."""
+        return await _FENCE.enter_redis_async(self, connection, keys)
 
     def report_fenced(self, mark: int, name: str | None = None) -> NoReturn:
         """Raises `Fenced` for a fence of your own, which has seen the token `mark` for `name`.
@@ -129,7 +139,7 @@ class Held:
 
     async def report_fenced_async(self, mark: int, name: str | None = None) -> NoReturn:
         """As `report_fenced`."""
-        await _aio.wait(self._guard.report_fenced(mark, name or self.name))
+        await self._guard.report_fenced(mark, name or self.name)
         raise AssertionError("the call always fails")
 
     def release(self) -> None:
@@ -143,7 +153,7 @@ class Held:
 
     async def release_async(self) -> None:
         """As `release`. The release goes on if the task is cancelled."""
-        await _aio.wait(self._let_go(self._guard.release()))
+        await self._let_go(self._guard.release())
 
     def detach(self, ttl: Duration) -> str:
         """Lets the lock stand for `ttl` with no process behind it, for `Client.resume`.
@@ -154,7 +164,7 @@ class Held:
 
     async def detach_async(self, ttl: Duration) -> str:
         """As `detach`."""
-        return await _aio.wait(self._let_go(self._guard.detach(ttl)))
+        return await self._let_go(self._guard.detach(ttl))
 
     def downgrade(self) -> None:
         """Turns an exclusive lock into a shared one, with a new token. No writer gets in between.
@@ -170,7 +180,7 @@ class Held:
         """As `downgrade`."""
         call = self._guard.downgrade()
         self._stop_watching()
-        self._guard = await _aio.wait(call)
+        self._guard = await call
         self._watch()
 
     def __enter__(self) -> Self:
@@ -183,7 +193,9 @@ class Held:
         self._cancel_task_on_loss()
         return self
 
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: object
+    ) -> Awaitable[None]:
         task, self._task = self._task, None
         call = self._let_go(self._guard.finish(error is None))
         was_cancelled_by_loss = (
@@ -192,9 +204,11 @@ class Held:
             and task.uncancel() <= self._cancellations
             and isinstance(error, CancelledError)
         )
-        await _aio.wait(call)
-        if was_cancelled_by_loss:
-            self.check()
+        return self._raise_lost_after(call) if was_cancelled_by_loss else call
+
+    async def _raise_lost_after(self, call: Call[None]) -> None:
+        await call
+        self.check()
 
     def __repr__(self) -> str:
         return f"<fencelock.Held {self.tokens}>"
@@ -208,6 +222,14 @@ class Held:
         _kept.discard(self)
         self._stop_watching()
         return call
+
+    @contextmanager
+    def _fenced_if_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except Lost as lost:
+            self._is_fenced = True
+            raise Fenced(str(lost), lost.reason) from None
 
     def _cancel_task_on_loss(self) -> Task[Any]:
         if (task := current_task()) is None:
@@ -235,17 +257,17 @@ class Held:
             self._among.discard(self)
         if (loss := self._loss) is not None:
             self._loss = None
-            loss.cancel()
+            loss.close()
 
     def _poll_loss(self, _: object = None) -> None:
         if self._task is None or self._loss is None:
             return
-        loop = self._task.get_loop()
-        if (wake_up := self._loss.poll(_aio.bell_of(loop), loop)) is not None:
-            wake_up.add_done_callback(self._poll_loss)
-        # A holder that is fenced has its exception, and must not be disturbed as it rolls back.
-        elif self._loss.result() not in ("fenced", "released", None) and not self._is_fenced:
-            self._has_cancelled = self._task.cancel(f"lock {self.name!r} is lost")
+        try:
+            next(self._loss).add_done_callback(self._poll_loss)
+        except StopIteration as end:
+            # A holder that is fenced has its exception, and must not be disturbed as it rolls back.
+            if end.value not in ("fenced", "released", None) and not self._is_fenced:
+                self._has_cancelled = self._task.cancel(f"lock {self.name!r} is lost")
 
 
 def _watch_open_blocks(loop: AbstractEventLoop) -> None:

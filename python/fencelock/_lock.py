@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 from threading import get_ident
 from typing import Any, Literal, TypedDict, cast
 
-from . import _aio
 from ._held import Held
 from ._inbox import logger
 from ._native import Call, Client, Guard, Owner, Request
@@ -74,7 +73,7 @@ class _Runner:
     async def run_async[T](self, work: Callable[[Held], Awaitable[T]]) -> T | None:
         """Awaits `work` inside an `async with` on the lock. Gives `None` if it was skipped."""
         try:
-            guard = await _aio.wait(self._ask())
+            guard = await self._ask()
         except Busy:
             if not self._skips:
                 raise
@@ -158,7 +157,7 @@ class Lock(_Runner):
 
     async def acquire_async(self) -> Held:
         """As `acquire`. A loss cancels nothing, unless the `Held` is used in an `async with`."""
-        return Held(await _aio.wait(self._ask_without_skipping()))._keep()
+        return Held(await self._ask_without_skipping())._keep()
 
     def __enter__(self) -> Held:
         held = Held(self._ask_without_skipping().wait())
@@ -169,7 +168,7 @@ class Lock(_Runner):
         self._leave(get_ident()).__exit__(kind, error, traceback)
 
     async def __aenter__(self) -> Held:
-        held = Held(await _aio.wait(self._ask_without_skipping()))
+        held = Held(await self._ask_without_skipping())
         self._entered[held] = held._cancel_task_on_loss()
         return held
 
@@ -214,7 +213,7 @@ class Lock(_Runner):
     ) -> None:
         """As `every`."""
         ticks = self._request.ticks(period)
-        while turn := await _aio.wait(ticks.next_turn()):
+        while turn := await ticks.next_turn():
             held = Held(turn[0])
             with _logging_failure(held):
                 async with held:
@@ -237,7 +236,7 @@ class Lock(_Runner):
     async def lead_async[T](self, work: Callable[[Held], Awaitable[T]]) -> T:
         """As `lead`. The work is cancelled if the lock is lost."""
         while True:
-            held = Held(await _aio.wait(self._request.stand_for_leader()))
+            held = Held(await self._request.stand_for_leader())
             with _Term(held) as term:
                 async with held:
                     with term.working():

@@ -1,24 +1,24 @@
-//! A Rust future that a Python thread blocks on, or that an asyncio task polls.
+//! A Rust future that a Python thread blocks on, or that an asyncio task awaits.
 //!
 //! Either way the caller's own thread polls it, so an answer that is ready at once costs no change of
 //! thread. The futures share one single-threaded runtime, which has their timers and the clients'
 //! dispatchers. A thread that blocks runs it meanwhile. An event loop cannot, so once asyncio is in use
 //! the runtime gets a thread of its own.
 
-use std::os::fd::RawFd;
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Wake, Waker};
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::time::Duration;
-use std::{future, io, thread};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyStopIteration;
 use pyo3::prelude::*;
-use pyo3::{IntoPyObjectExt, intern};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::bell::Bell;
 use crate::convert::{Raise, exception, inherited};
+use crate::event_loop::{EventLoop, Sleeper};
 use crate::process::{Local, PerProcess};
 
 /// How often a blocked thread looks for a signal, such as Ctrl-C.
@@ -39,7 +39,6 @@ struct State {
     /// The mutex only makes it `Sync`.
     future: Mutex<Option<BoxFuture<'static, Output>>>,
     sleeper: Option<Arc<Sleeper>>,
-    result: Option<Py<PyAny>>,
 }
 
 impl Call {
@@ -51,7 +50,7 @@ impl Call {
             let outcome = work.await;
             Box::new(|py: Python<'_>| outcome.or_raise(py)?.into_py_any(py)) as Output
         });
-        Self(Local::new(State { future: Mutex::new(Some(future)), sleeper: None, result: None }))
+        Self(Local::new(State { future: Mutex::new(Some(future)), sleeper: None }))
     }
 }
 
@@ -74,102 +73,42 @@ impl Call {
         }
     }
 
-    /// Gives `None` once there is a result. Until then it gives a future of `event_loop`, which
-    /// completes when it is time to poll again.
-    fn poll<'py>(
-        &mut self,
-        bell: &LoopBell,
-        event_loop: &Bound<'py, PyAny>,
-    ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let py = event_loop.py();
-        let state = self.0.get_mut().ok_or_else(|| inherited(py))?;
-        let Some(future) = state.future.get_mut() else { return Ok(None) };
-        let (runtime, bell) = (runtime()?, bell.0.get().ok_or_else(|| inherited(py))?);
-        let sleeper = state.sleeper.get_or_insert_with(|| {
-            Arc::new(Sleeper { bell: Arc::downgrade(bell), future: Mutex::new(None) })
-        });
-        // A release that passes the lock to another task of this loop wakes that task in here.
-        let (poll, woken) = bell.muted(|| {
-            let _context = runtime.enter();
-            future.as_mut().poll(&mut Context::from_waker(&Waker::from(sleeper.clone())))
-        });
-        match poll {
-            Poll::Ready(output) => {
-                *state.future.get_mut() = None;
-                resume(py, woken)?;
-                state.result = Some(output(py)?);
-                Ok(None)
-            }
-            Poll::Pending => {
-                let future = event_loop.call_method0(intern!(py, "create_future"));
-                *sleeper.future.lock() = future.as_ref().ok().map(|it| it.clone().unbind());
-                resume(py, woken)?;
-                future.map(Some)
-            }
-        }
+    fn __await__(this: Py<Self>) -> Py<Self> {
+        this
     }
 
-    fn result(&mut self) -> Option<Py<PyAny>> {
-        self.0.get_mut()?.result.take()
+    /// Polls the future. Until it has ended, this gives an asyncio future that completes when it is
+    /// time to poll again. The task itself polls, so no cancellation can come between a grant and
+    /// its taking.
+    fn __next__<'py>(&mut self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let state = self.0.get_mut().ok_or_else(|| inherited(py))?;
+        let Some(future) = state.future.get_mut() else { return Ok(None) };
+        let (runtime, event_loop) = (runtime()?, EventLoop::running(py)?);
+        let sleeper = state.sleeper.get_or_insert_with(|| event_loop.new_sleeper());
+        let step = event_loop.poll(sleeper, |context| {
+            let _runtime = runtime.enter();
+            future.as_mut().poll(context)
+        });
+        let output = match step? {
+            ControlFlow::Break(output) => output,
+            ControlFlow::Continue(wake_up) => return Ok(Some(wake_up)),
+        };
+        self.close();
+        let result = output(py)?;
+        if result.is_none(py) { Ok(None) } else { Err(PyStopIteration::new_err((result,))) }
+    }
+
+    /// Drops the future, as its task is cancelled.
+    fn throw(&mut self, error: Bound<'_, PyAny>) -> PyResult<()> {
+        self.close();
+        Err(PyErr::from_value(error))
     }
 
     /// Drops the future, unless it has ended.
-    fn cancel(&mut self) {
+    fn close(&mut self) {
         if let Some(state) = self.0.get_mut() {
             *state.future.get_mut() = None;
-            drop(state.sleeper.take().and_then(|sleeper| sleeper.future.lock().take()));
+            drop(state.sleeper.take().and_then(|sleeper| sleeper.replace_wake_up(None)));
         }
-    }
-}
-
-/// The waker of a call that an event loop polls.
-struct Sleeper {
-    bell: Weak<Bell<Arc<Self>>>,
-    /// The asyncio future that the call's task awaits.
-    future: Mutex<Option<Py<PyAny>>>,
-}
-
-impl Wake for Sleeper {
-    fn wake(self: Arc<Self>) {
-        if let Some(bell) = self.bell.upgrade() {
-            bell.push(self);
-        }
-    }
-}
-
-fn resume(py: Python<'_>, woken: Vec<Arc<Sleeper>>) -> PyResult<()> {
-    for sleeper in woken {
-        let Some(future) = sleeper.future.lock().take() else { continue };
-        let future = future.into_bound(py);
-        if !future.call_method0(intern!(py, "done"))?.is_truthy()? {
-            future.call_method1(intern!(py, "set_result"), (py.None(),))?;
-        }
-    }
-    Ok(())
-}
-
-/// The bell of one event loop, which has to call `answer` whenever `fileno` is readable.
-#[pyclass(frozen)]
-pub struct LoopBell(Local<Arc<Bell<Arc<Sleeper>>>>);
-
-#[pymethods]
-impl LoopBell {
-    #[new]
-    fn new() -> io::Result<Self> {
-        static THREAD: PerProcess<()> = PerProcess::new();
-        let runtime = runtime()?;
-        THREAD.get_or_try_init(|| {
-            let thread = thread::Builder::new().name("fencelock-asyncio".into());
-            thread.spawn(|| runtime.block_on(future::pending::<()>())).map(drop)
-        })?;
-        Ok(Self(Local::new(Arc::new(Bell::new()?))))
-    }
-
-    fn fileno(&self) -> RawFd {
-        self.0.peek().fileno()
-    }
-
-    fn answer(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.get().map_or(Ok(()), |bell| resume(py, bell.answer()))
     }
 }

@@ -167,7 +167,7 @@ impl Guard {
             };
             let matters =
                 |error: &Error| has_succeeded && matches!(error.kind(), ErrorKind::Lost(_));
-            outcome.err().filter(matters).map_or(Ok(()), Err)
+            outcome.err().filter(matters).map_or(Ok(None::<()>), Err)
         }))
     }
 

@@ -11,9 +11,11 @@ mod bell;
 mod call;
 mod client;
 mod convert;
+mod event_loop;
 mod guard;
 mod inbox;
 mod process;
+mod redis_fence;
 mod request;
 mod session;
 mod sqlite;
@@ -27,7 +29,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::call::{Call, LoopBell};
+    use crate::call::Call;
     #[pymodule_export]
     use crate::client::{Client, Leaders, MemoryStore, Owner};
     #[pymodule_export]
@@ -35,9 +37,11 @@ mod _native {
     #[pymodule_export]
     use crate::inbox::{Fetch, log_debug, open_inbox, read_inbox};
     #[pymodule_export]
+    use crate::redis_fence::{EnteredKeys, ScriptRun, enter_redis, redis_fence_script};
+    #[pymodule_export]
     use crate::request::{Request, Ticks};
     #[pymodule_export]
-    use crate::statements::{Pruning, Setup, Statements, read_once, read_recorded};
+    use crate::statements::{Pruning, Settings, Setup, Statements, read_once, read_recorded};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -13,18 +13,12 @@ fn texts(batch: Vec<Statement>) -> Vec<String> {
 }
 
 #[pyclass(frozen)]
-pub struct Setup(statements::Setup);
+pub struct Settings(pub Fence);
 
 #[pymethods]
-impl Setup {
+impl Settings {
     #[new]
-    fn new(
-        py: Python<'_>,
-        dialect: &str,
-        schema: Option<&str>,
-        idle_limit: Option<Seconds>,
-        retention: Option<Seconds>,
-    ) -> PyResult<Self> {
+    fn new(schema: Option<&str>, idle_limit: Option<Seconds>, retention: Option<Seconds>) -> Self {
         let mut fence = Fence::new();
         if let Some(schema) = schema {
             fence = fence.schema(schema);
@@ -35,14 +29,24 @@ impl Setup {
         if let Some(retention) = retention {
             fence = fence.retention(retention.0);
         }
+        Self(fence)
+    }
+
+    fn setup(&self, py: Python<'_>, dialect: &str) -> PyResult<Setup> {
         let dialect = match dialect {
             "postgres" => Dialect::Postgres,
             "mysql" => Dialect::MySql,
             _ => Dialect::Sqlite,
         };
-        fence.setup(dialect).map(Self).or_raise(py)
+        self.0.setup(dialect).map(Setup).or_raise(py)
     }
+}
 
+#[pyclass(frozen)]
+pub struct Setup(statements::Setup);
+
+#[pymethods]
+impl Setup {
     fn statements(&self) -> Vec<String> {
         texts(self.0.statements())
     }

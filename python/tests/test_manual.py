@@ -13,6 +13,7 @@ from pathlib import Path
 import fencelock
 import psycopg
 import pytest
+import redis
 from support import PATIENCE
 
 ROOT = Path(__file__).parents[2]
@@ -34,6 +35,7 @@ def test_each_snippet_runs(snippet, serve, url, locks, tmp_path, monkeypatch):
             "connection": connection,
             "fencelock": fencelock,
             "locks": locks,
+            "redis": redis.from_url(serve("redis")),
             "suppress": suppress,
             "threading": threading,
             "timedelta": timedelta,

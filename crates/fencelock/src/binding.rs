@@ -1,5 +1,7 @@
 //! What the Python package needs beyond the public API. Any release may change it.
 
+#[cfg(feature = "redis")]
+pub use crate::fence::redis::SOURCE as REDIS_FENCE_SCRIPT;
 pub use crate::once::Ticks;
 use crate::{Client, Held, Result};
 

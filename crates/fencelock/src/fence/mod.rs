@@ -21,7 +21,7 @@
 mod attached;
 mod options;
 #[cfg(feature = "redis")]
-mod redis;
+pub(crate) mod redis;
 #[cfg(feature = "sql")]
 mod sql;
 #[cfg(feature = "statements")]

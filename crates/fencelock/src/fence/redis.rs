@@ -11,7 +11,9 @@ use super::{Fence, MARKS_KEPT};
 use crate::rejection::{HIGHEST_MARK, Mark, Rejection, confirm_under_floor, reject};
 use crate::{Error, ErrorKind, Held, Result, Token, slot};
 
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("fence.lua")));
+/// The script behind every entry and write.
+pub const SOURCE: &str = include_str!("fence.lua");
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 /// Lua cannot pass more than about 8,000 arguments to a call.
 const MAX_ARGS: usize = 7000;

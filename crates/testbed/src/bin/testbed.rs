@@ -3,14 +3,16 @@
 
 use std::sync::LazyLock;
 
-use testbed::{MariaDb, Postgres, Redis, ZooKeeper};
+use testbed::{Cluster, MariaDb, Postgres, Redis, ZooKeeper};
 
 fn main() {
     let (redis, zookeeper) = (LazyLock::new(Redis::start), LazyLock::new(ZooKeeper::start));
     let (postgres, mysql) = (LazyLock::new(Postgres::start), LazyLock::new(MariaDb::start));
+    let cluster = LazyLock::new(Cluster::start);
     for kind in std::io::stdin().lines().map_while(Result::ok) {
         let url = match &*kind {
             "redis" => redis.url(),
+            "cluster" => cluster.url(),
             "postgres" => postgres.fresh_database().url(),
             "mysql" => mysql.fresh_database().url(),
             "zookeeper" => zookeeper.url(),
