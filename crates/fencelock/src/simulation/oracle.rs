@@ -58,12 +58,13 @@ struct History {
 struct Contender {
     waiting: usize,
     last_claim: Option<ClaimId>,
-    /// For each other process, how many grants it has had while this one waited.
+    /// For each other process, how many of its places were served while this one waited.
     overtaken: BTreeMap<usize, usize>,
+    /// How many of its waiting tasks were waiting when its latest place was served.
+    waited_together: usize,
 }
 
 pub struct Oracle {
-    plan: Arc<Plan>,
     names: BTreeMap<String, History>,
     contenders: Vec<Contender>,
     /// When each claim was first sent.
@@ -78,7 +79,7 @@ pub struct Oracle {
 }
 
 impl Oracle {
-    pub fn new(plan: Arc<Plan>) -> Self {
+    pub fn new(plan: &Plan) -> Self {
         Self {
             names: BTreeMap::new(),
             contenders: vec![Contender::default(); plan.processes],
@@ -89,7 +90,6 @@ impl Oracle {
             guards: 0,
             losses: 0,
             violation: None,
-            plan,
         }
     }
 
@@ -176,21 +176,24 @@ impl Oracle {
         broken
     }
 
-    /// A waiting process may see another have the turn that was under way, and one more. A turn is
-    /// one exclusive claim, or a shared one for each task.
+    /// A waiting process may see another be served in the place that was under way, and in one more.
+    /// A place serves the tasks that were waiting at its first grant, and any that share a claim
+    /// with one of those.
     fn overtakes(&mut self, process: usize, held: &Held) -> bool {
         let me = &mut self.contenders[process];
         me.waiting -= 1;
         me.overtaken.clear();
-        if me.last_claim.replace(held.claim()) == Some(held.claim()) {
+        let has_waited_too = me.waited_together > 0;
+        me.waited_together -= usize::from(has_waited_too);
+        if me.last_claim.replace(held.claim()) == Some(held.claim()) || has_waited_too {
             return false;
         }
-        let turn = self.plan.tasks;
+        me.waited_together = me.waiting;
         let others = self.contenders.iter_mut().enumerate();
         others.filter(|(index, other)| *index != process && other.waiting > 0).any(|(_, other)| {
             let had = other.overtaken.entry(process).or_default();
-            *had += if held.mode() == Mode::Exclusive { turn } else { 1 };
-            *had > 2 * turn
+            *had += 1;
+            *had > 2
         })
     }
 }

@@ -101,7 +101,7 @@ impl World {
                 primary: (0, 0),
                 cuts: Vec::new(),
             }),
-            oracle: Mutex::new(Oracle::new(plan.clone())),
+            oracle: Mutex::new(Oracle::new(&plan)),
             clients: Mutex::default(),
             trace: traced.then(Mutex::default),
             plan,

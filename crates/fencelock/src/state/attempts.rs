@@ -11,6 +11,7 @@ use super::retry::{Retry, Sent};
 use super::{ClientState, Event, Grant, Swap};
 use crate::backoff::Backoff;
 use crate::claim::Claim;
+use crate::clock::Moment;
 use crate::store::{Acquire, Answer, Place};
 use crate::{ClaimId, Error, ErrorKind, Holder, Mode, Result, Token};
 
@@ -19,7 +20,19 @@ const SLOWEST_POLL: Duration = Duration::from_secs(1);
 
 impl<C> LocalQueue<C> {
     /// The attempt to send for the head, with the claim id `id` unless it is a swap.
-    pub(super) fn start_attempt(&mut self, id: ClaimId, is_looping: bool) -> Option<Acquire> {
+    pub(super) fn start_attempt(
+        &mut self,
+        id: ClaimId,
+        is_looping: bool,
+        now: Moment,
+    ) -> Option<Acquire> {
+        if self.place.is_none() {
+            let head = self.head()?;
+            let is_covered = self.served_place.as_ref().is_some_and(|it| it.covers(head, now));
+            self.served_place.take_if(|_| !is_covered);
+            self.place =
+                self.served_place.as_ref().map(|it| Place { rank: Some(it.rank), misses: 0 });
+        }
         let tokens = self.tokens_wanted(is_looping);
         let head = self.head_mut()?;
         head.was_sent = true;
@@ -101,7 +114,7 @@ impl<C: Clone> ClientState<C> {
         };
 
         let (token, spare) = (*block.start(), self.spare_turns(queue, &block, others_wait));
-        let (swap, has_spare) = (head.options.swap.clone(), spare.is_some());
+        let (swap, turns_end) = (head.options.swap.clone(), spare.as_ref().map(|it| it.until));
         let (id, claim) = (GrantId(self.next_serial()), acquire.claim.clone());
         let grant = Arc::new(Grant::new(id, claim, lease, block, self.now, valid_until));
         self.keep(&grant, sent.at, spare);
@@ -111,31 +124,18 @@ impl<C: Clone> ClientState<C> {
         (queue.failures, queue.turns_passed) = (Default::default(), 0);
         self.end_pause(queue);
         self.start_turn(queue, &grant, token);
+        if let Some(Place { rank: Some(rank), .. }) = served_place {
+            self.keep_rank(queue, rank, &acquire.claim.terms, turns_end.unwrap_or(self.now));
+        }
 
         match acquire.claim.terms.mode {
             Mode::Exclusive => queue.exclusive = Some(grant),
-            Mode::Shared => {
-                if has_spare {
-                    self.open(queue, &grant);
-                    self.admit(queue);
-                }
-                if let Some(Place { rank: Some(rank), .. }) = served_place {
-                    self.share_rank(queue, rank);
-                }
+            Mode::Shared if turns_end.is_some() => {
+                self.open(queue, &grant);
+                self.admit(queue);
+                self.wait_for_own_readers(queue);
             }
-            Mode::Permits(_) => {}
-        }
-    }
-
-    /// Readers that waited together enter together, and not one between any two writers. So one
-    /// that found no turn asks with the rank of the place that was just served.
-    fn share_rank(&mut self, queue: &mut LocalQueue<C>, rank: u64) {
-        let newer = queue.rank_shared_until.take().unwrap_or_else(|| self.new_request_id());
-        let waited_too =
-            |next: &Waiter<C>| next.options.terms.mode == Mode::Shared && next.id < newer;
-        if queue.head().is_some_and(waited_too) {
-            queue.place = Some(Place { rank: Some(rank), misses: 0 });
-            queue.rank_shared_until = Some(newer);
+            _ => {}
         }
     }
 

@@ -98,7 +98,7 @@ impl<C: Clone> ClientState<C> {
                 push_sized(&mut releases, most, release);
             }
             if queue.wants_attempt(self.now)
-                && let Some(acquire) = queue.start_attempt(claim, self.pace.is_looping)
+                && let Some(acquire) = queue.start_attempt(claim, self.pace.is_looping, self.now)
             {
                 push_sized(&mut batch.acquires, most, acquire);
                 continue;

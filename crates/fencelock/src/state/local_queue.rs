@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::releases::PendingRelease;
 use super::retry::Failures;
+use super::served_place::ServedPlace;
 use super::{Grant, LockOptions, RequestId};
 use crate::clock::Moment;
 use crate::name::Name;
@@ -33,8 +34,8 @@ pub(super) struct LocalQueue<C> {
     pub releases: SmallVec<PendingRelease<C>, 1>,
     /// Set while the store may have a place for this client in the name's queue.
     pub place: Option<Place>,
-    /// The readers up to this id were waiting when the place was served, so they keep its rank.
-    pub rank_shared_until: Option<RequestId>,
+    /// The place before that, while further tasks may ask with its rank.
+    pub served_place: Option<ServedPlace>,
     /// How many attempts have been sent.
     pub attempts: u64,
     /// Whether the name may have become free since the last attempt was sent.
@@ -68,7 +69,7 @@ impl<C> LocalQueue<C> {
             is_expected: false,
             releases: SmallVec::new(),
             place: None,
-            rank_shared_until: None,
+            served_place: None,
             attempts: 0,
             may_be_free: false,
             pause: None,

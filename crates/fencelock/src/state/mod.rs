@@ -11,6 +11,7 @@
 //! | [`turns`] | how one grant serves several tasks, and what happens when one releases |
 //! | [`holders`] | when a holder is asked to stop, told of its loss, or no longer waited for |
 //! | [`attempts`] | what the store's answer to an acquire means for the waiting tasks |
+//! | [`served_place`] | which tasks keep the rank of a place that has been served |
 //! | [`swaps`] | how a downgrade or a ticket takes the place of another claim |
 //! | [`releases`] | how long a release is retried, and what its caller is told |
 //! | [`renewals`] | when a grant is renewed, and when it is lost |
@@ -32,6 +33,7 @@ mod requests;
 mod retry;
 mod route_queues;
 mod senders;
+mod served_place;
 mod swaps;
 #[cfg(test)]
 mod tests;

@@ -40,7 +40,7 @@ const LONGEST_IDLE: Duration = Duration::from_millis(2);
 pub(super) struct SpareTurns {
     tokens: Range<u64>,
     /// After this no turn starts, so that other clients get theirs.
-    until: Moment,
+    pub until: Moment,
     /// Whether other clients were in the store's queue at the grant.
     others_wait: bool,
     /// While nobody holds the grant, when it is released at the latest.

@@ -1,6 +1,7 @@
 //! Passing one grant from task to task.
 
 use super::*;
+use crate::claim::Terms;
 
 fn labelled(label: &str, mode: Mode) -> LockOptions {
     let mut options = in_mode(mode);
@@ -273,4 +274,75 @@ fn a_downgrade_that_is_answered_busy_is_released_with_its_hold_at_least() {
     assert!(
         matches!(&sent.releases[..], [release] if (release.id, release.linger) == (shared, LEASE))
     );
+}
+
+/// The tasks wait at rank 7, and the first is then granted the name with tokens to spare.
+fn served_after_waiting(tasks: &[(Task, LockOptions)]) -> Client {
+    let mut client = Client::new();
+    for (task, options) in tasks {
+        client.lock(task, options.clone());
+    }
+    client.exchange(busy());
+    client.wake_up();
+    client.exchange(granted(10, 2));
+    client
+}
+
+/// The rank of the next attempt, which is granted.
+#[track_caller]
+fn next_rank(client: &mut Client) -> Option<u64> {
+    client.exchange(granted(20, 2)).acquires[0].place.unwrap().rank
+}
+
+#[test]
+fn a_task_that_needs_its_own_claim_keeps_the_rank_if_it_was_waiting_when_that_was_served() {
+    let short = LockOptions::exclusive(LEASE / 2);
+    let mut client = served_after_waiting(&[("ann", exclusive()), ("bob", short)]);
+    client.lock("cy", exclusive());
+    client.release("ann");
+    assert_eq!(next_rank(&mut client), Some(7));
+    client.release("bob");
+    assert_eq!(next_rank(&mut client), None);
+}
+
+#[test]
+fn the_rank_is_kept_only_for_the_time_of_the_first_claims_turns() {
+    let shared = in_mode(Mode::Shared);
+    let mut client =
+        served_after_waiting(&[("ann", exclusive()), ("bob", shared), ("cy", exclusive())]);
+    client.pass(ms(3));
+    client.release("ann");
+    assert_eq!(next_rank(&mut client), Some(7));
+    client.pass(ms(1));
+    client.release("bob");
+    assert_eq!(next_rank(&mut client), None);
+}
+
+#[test]
+fn the_rank_is_not_kept_after_a_minimum_hold_a_permit_or_the_last_token() {
+    let permit = in_mode(Mode::Permits(2));
+    let brief_permit =
+        LockOptions { terms: Terms { lease: LEASE / 2, ..permit.terms.clone() }, ..exclusive() };
+    for (first, second) in [(at_least(LEASE), exclusive()), (permit, brief_permit)] {
+        let mut client = served_after_waiting(&[("ann", first), ("bob", second)]);
+        client.release("ann");
+        assert_eq!(next_rank(&mut client), None);
+    }
+    let mut client = served_after_waiting(&["ann", "bob", "cy"].map(|task| (task, exclusive())));
+    client.release("ann");
+    client.release("bob");
+    assert_eq!(next_rank(&mut client), None);
+}
+
+#[test]
+fn a_writer_behind_local_readers_keeps_the_rank_only_if_they_are_quick() {
+    let tasks = [("ann", in_mode(Mode::Shared)), ("bob", exclusive())];
+    let mut client = served_after_waiting(&tasks);
+    client.sends_nothing(Driver::Watchdog);
+    client.release("ann");
+    assert_eq!(next_rank(&mut client), Some(7));
+
+    let mut client = served_after_waiting(&tasks);
+    assert_eq!(client.sleep(), ms(4));
+    assert_eq!(client.exchange(busy()).acquires[0].place.unwrap().rank, None);
 }

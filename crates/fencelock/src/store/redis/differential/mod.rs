@@ -244,7 +244,7 @@ impl Run {
         let who = &self.clients[client].identity;
         let outcomes = self.scripts.run(who, calls);
         for (call, from_lua) in calls.iter().zip(&outcomes) {
-            let expected = self.ledgers.run(self.now_ms, who, *call);
+            let expected = self.ledgers.run(self.now_ms, who, *call, calls);
             let at = self.now_ms as i64 - START_MS as i64;
             self.log.push(format!("{at} ms, client {}: {call:?} -> {expected:?}", who.pid));
             assert_eq!(*from_lua, expected, "Lua and Ledger differ after\n{}", self.log.join("\n"));

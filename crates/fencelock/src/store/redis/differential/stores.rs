@@ -90,7 +90,14 @@ impl Ledgers {
         holders.any(|holder| holder.id == id && !holder.revoked)
     }
 
-    pub fn run(&mut self, now_ms: u64, who: &Identity, call: Call<'_>) -> Outcome {
+    /// Applies `call`, which is one of `batch`.
+    pub fn run(
+        &mut self,
+        now_ms: u64,
+        who: &Identity,
+        call: Call<'_>,
+        batch: &[Call<'_>],
+    ) -> Outcome {
         let (ledger, now) = (self.by_name.entry(call.name().clone()).or_default(), now_ms * 1000);
         let outcome = match call {
             Call::Leave(_) => {
@@ -115,12 +122,16 @@ impl Ledgers {
             Call::Reclaim(renew) => Outcome::Renewal(ledger.reclaim(now, who, renew)),
             _ => unreachable!("a ledger has no such call"),
         };
-        // Redis does not touch the queue for a call that can make no room.
-        if !matches!(
-            call,
-            Call::Renew(_) | Call::Reclaim(_) | Call::Admin(_, None | Some(Revoke::Gracefully), _)
-        ) {
-            ledger.call_head(now);
+        let asks_again =
+            |other: &Call<'_>| matches!(other, Call::Acquire(_)) && other.name() == call.name();
+        match call {
+            // Redis does not touch the queue for a call that can make no room.
+            Call::Renew(_)
+            | Call::Reclaim(_)
+            | Call::Admin(_, None | Some(Revoke::Gracefully), _) => {}
+            // The acquire may take the room that the release has made.
+            Call::Release(_) if batch.iter().any(asks_again) => {}
+            _ => _ = ledger.call_head(now),
         }
         outcome
     }

@@ -155,12 +155,21 @@ local function add_detail(i, ...)
   reply[#reply + 1] = {...}
 end
 
--- A name's release and its acquire share one queue, which remembers its head.
+-- A name's release and its acquire share one queue, which remembers its head. Its `after_release` is
+-- the lock as a release left it. The head is called for that only at the end, so that it is not woken
+-- in vain if this client is ahead of it and takes the lock again.
 local known_queues = {}
 local function queue_of(i)
   local key = KEYS[queues + i]
   known_queues[key] = known_queues[key] or new_queue(key, KEYS[locks + i], wake_prefix)
   return known_queues[key]
+end
+
+local function call_after_release(queue)
+  local lock = queue.after_release
+  queue.after_release = nil
+  -- Calling the head can sweep a lock that has holders, which changes when its key expires.
+  if lock and call_head(queue, lock, now) and lists and lock.mode then relist_lock(queue.lock_key, now) end
 end
 
 -- Returns the field and the record of a claim, revoked or not, unless it has lapsed.
@@ -192,7 +201,7 @@ local function release(i, id, linger, should_announce)
       has_outside_waiter[key] = true
     end
   end
-  call_head(queue_of(i), lock, now)
+  queue_of(i).after_release = lock
 end
 
 local function leave_queue(i)
@@ -222,6 +231,7 @@ local function grant(i, queue, lock, id, mode, ttl, header)
   local token = token_for(i)
   if not token then return end
   write_claim(KEYS[locks + i], lock, id, mode, ttl, header, token .. since, now)
+  queue.after_release = nil
   if mode ~= 'x' then call_head(queue, {mode = mode, count = (lock.count or 0) + 1}, now) end
   local head = head_of(queue, now)
   if head and head.client == client then head = first_place(queue, now, '1') end
@@ -262,6 +272,7 @@ local function acquire(i, verb, grace, id, mode, ttl, header, remembered_place, 
   local room = has_room(lock, mode)
   local place = find_place(queue, client, remembered_place, now, room and head_of(queue, now))
   if room and grace > 0 and not already_holds and replaces == '' then
+    call_after_release(queue)
     if place then take_place(queue, place, mode, now, now_us) end
     return add_busy(i, 'held_back', lock, grace, place)
   end
@@ -273,6 +284,8 @@ local function acquire(i, verb, grace, id, mode, ttl, header, remembered_place, 
     return grant(i, queue, lock, id, mode, ttl, header)
   end
 
+  -- Once this client has a place, it could be the head that is woken.
+  if yields then call_after_release(queue) end
   local retry = lock.next_expiry and lock.next_expiry - now or lock.ttl or 5
   if ahead then retry = call_head(queue, lock, now).expiry - now end
   if place then
@@ -325,7 +338,7 @@ for i = 1, done do
   if not_found and not_found[i] then
     apply(i, 'free', not_found[i])
   else
-    call_head(queue_of(i), {free = true}, now)
+    queue_of(i).after_release = {free = true}
   end
 end
 while done < calls do
@@ -333,5 +346,6 @@ while done < calls do
   for i = done + 1, done + length do apply(i, verb, id, run) end
   run, done = run + RUN_WIDTH[verb], done + length
 end
+for _, queue in pairs(known_queues) do call_after_release(queue) end
 if lists then sweep_record(now, calls + 8) end
 return reply
