@@ -125,7 +125,7 @@ impl<C: Clone> ClientState<C> {
         self.end_pause(queue);
         self.start_turn(queue, &grant, token);
         if let Some(Place { rank: Some(rank), .. }) = served_place {
-            self.keep_rank(queue, rank, &acquire.claim.terms, turns_end.unwrap_or(self.now));
+            self.keep_rank(queue, rank, acquire.claim.clone(), turns_end.unwrap_or(self.now));
         }
 
         match acquire.claim.terms.mode {
@@ -133,7 +133,7 @@ impl<C: Clone> ClientState<C> {
             Mode::Shared if turns_end.is_some() => {
                 self.open(queue, &grant);
                 self.admit(queue);
-                self.wait_for_own_readers(queue);
+                self.let_readers_finish(queue);
             }
             _ => {}
         }

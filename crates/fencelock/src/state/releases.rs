@@ -70,6 +70,9 @@ impl<C: Clone> ClientState<C> {
         let release = PendingRelease::new(&grant.claim, self.now, grant.linger_until());
         let release = PendingRelease { caller, was_trusted, ..release };
         queue.releases.push(release);
+        if let Some(served) = &mut queue.served_place {
+            served.note_release(grant.claim.id);
+        }
         self.attempt_again(queue);
     }
 

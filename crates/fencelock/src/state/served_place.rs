@@ -6,9 +6,9 @@
 
 use super::local_queue::{LocalQueue, Waiter};
 use super::{ClientState, RequestId};
-use crate::Mode;
-use crate::claim::Terms;
+use crate::claim::Claim;
 use crate::clock::Moment;
+use crate::{ClaimId, Mode};
 
 pub(super) struct ServedPlace {
     pub rank: u64,
@@ -16,50 +16,59 @@ pub(super) struct ServedPlace {
     first_newer: RequestId,
     /// When the time for turns ends.
     until: Moment,
-    /// The terms of the latest claim that was granted at this rank.
-    terms: Terms,
+    /// The latest claim that was granted at this rank.
+    claim: Claim,
+    is_released: bool,
 }
 
 impl ServedPlace {
     /// Whether `head` may ask with the rank.
     pub fn covers<C>(&self, head: &Waiter<C>, now: Moment) -> bool {
-        let may_follow = match (self.terms.mode, head.options.terms.mode) {
+        let may_follow = match (self.claim.terms.mode, head.options.terms.mode) {
             // Readers that waited together enter together, and not one between any two writers.
             (Mode::Shared, Mode::Shared) => true,
             // A further permit would be taken from a process that has waited for longer.
             (Mode::Permits(_), _) => false,
             // A task with the same terms has found the claim's turns used up.
-            _ => now < self.until && !head.options.is_served_by(&self.terms),
+            _ if head.options.is_served_by(&self.claim.terms) => false,
+            // Before the release it would be at the front of the queue for however long the hold is.
+            _ => self.is_released && now < self.until,
         };
         may_follow && head.id < self.first_newer && !head.is_swap()
+    }
+
+    pub fn note_release(&mut self, claim: ClaimId) {
+        self.is_released |= claim == self.claim.id;
     }
 }
 
 impl<C: Clone> ClientState<C> {
-    /// Notes that the place of `rank` has been served with a claim, whose turns end at `turns_end`.
+    /// Notes that the place of `rank` has been served with `claim`, whose turns end at `turns_end`.
     pub(super) fn keep_rank(
         &mut self,
         queue: &mut LocalQueue<C>,
         rank: u64,
-        terms: &Terms,
+        claim: Claim,
         turns_end: Moment,
     ) {
         let (first_newer, until) = match queue.served_place.take() {
             Some(earlier) => (earlier.first_newer, earlier.until.min(turns_end)),
             None => (self.new_request_id(), turns_end),
         };
-        queue.served_place = Some(ServedPlace { rank, first_newer, until, terms: terms.clone() });
+        queue.served_place =
+            Some(ServedPlace { rank, first_newer, until, claim, is_released: false });
     }
 
-    /// Holds back a writer that keeps the rank until the readers before it have released. If it
-    /// asked sooner, it would be at the front of the store's queue for however long they take.
-    pub(super) fn wait_for_own_readers(&mut self, queue: &mut LocalQueue<C>) {
+    /// Gives the readers that have just been let in one round trip's time to finish, so that the
+    /// writer behind them can keep the rank. A longer pause would let other processes overtake it.
+    pub(super) fn let_readers_finish(&mut self, queue: &mut LocalQueue<C>) {
         if let (Some(served), Some(head)) = (&queue.served_place, queue.head())
             && head.options.terms.mode == Mode::Exclusive
             && head.final_attempt.is_none()
-            && served.covers(head, self.now)
+            && head.id < served.first_newer
+            && let Some(round_trip) = self.round_trip(&queue.name)
         {
-            self.pause(queue, served.until - self.now);
+            self.pause(queue, round_trip.min(served.until - self.now));
         }
     }
 }

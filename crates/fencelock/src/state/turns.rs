@@ -19,6 +19,7 @@ use std::time::Duration;
 use super::local_queue::LocalQueue;
 use super::{ClientState, Effect, Grant, OwnerId, ReleaseKind, TurnState};
 use crate::clock::Moment;
+use crate::name::Name;
 use crate::{Loss, Mode, Result, Token};
 
 /// The sizes of a block. Unused tokens bring Redis's counter closer to the limit at which it gives
@@ -76,6 +77,10 @@ impl<C> LocalQueue<C> {
 }
 
 impl<C: Clone> ClientState<C> {
+    pub(super) fn round_trip(&self, name: &Name) -> Option<Duration> {
+        self.routes.all().get((self.config.route)(name))?.health.round_trip
+    }
+
     /// What is left of a grant with the tokens of `block` once the head has had its turn.
     pub(super) fn spare_turns(
         &self,
@@ -88,9 +93,7 @@ impl<C: Clone> ClientState<C> {
         if !head.can_take_turns() || tokens.is_empty() && !others_wait {
             return None;
         }
-        let round_trip =
-            self.routes.all().get((self.config.route)(&queue.name))?.health.round_trip?;
-        let time = round_trip * ROUND_TRIPS_OF_TURNS;
+        let time = self.round_trip(&queue.name)? * ROUND_TRIPS_OF_TURNS;
         // A task that follows itself overtakes those who have waited for longer.
         let time = if queue.waiters().len() == 1 && head.least_tokens == 1 {
             (time / 2).clamp(SHORTEST_TURNS / 4, LONGEST_TURNS / 2)

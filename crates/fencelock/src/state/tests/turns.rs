@@ -336,13 +336,24 @@ fn the_rank_is_not_kept_after_a_minimum_hold_a_permit_or_the_last_token() {
 
 #[test]
 fn a_writer_behind_local_readers_keeps_the_rank_only_if_they_are_quick() {
-    let tasks = [("ann", in_mode(Mode::Shared)), ("bob", exclusive())];
-    let mut client = served_after_waiting(&tasks);
+    let served = || {
+        let mut client = Client::new();
+        client.lock("ann", in_mode(Mode::Shared));
+        client.lock("bob", exclusive());
+        for answer in [busy(), granted(10, 2)] {
+            client.wake_up();
+            let attempt = client.sent();
+            client.pass(ms(1));
+            client.reply(&attempt, Ok(true), answer);
+        }
+        client
+    };
+    let mut client = served();
     client.sends_nothing(Driver::Watchdog);
     client.release("ann");
     assert_eq!(next_rank(&mut client), Some(7));
 
-    let mut client = served_after_waiting(&tasks);
-    assert_eq!(client.sleep(), ms(4));
+    let mut client = served();
+    assert_eq!(client.sleep(), ms(1));
     assert_eq!(client.exchange(busy()).acquires[0].place.unwrap().rank, None);
 }

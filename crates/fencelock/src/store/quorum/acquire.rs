@@ -70,6 +70,7 @@ async fn withdraw<V: Voter>(node: Arc<V>, lost: Arc<Vec<(usize, Release)>>, ball
 
 impl<V: Voter> Quorum<V> {
     pub(super) async fn apply_on_all(&self, batch: &Batch) -> Answers {
+        self.renewing.note_batch(batch);
         let releases = batch.releases.len();
         let copy = Batch {
             leaves: Vec::new(),

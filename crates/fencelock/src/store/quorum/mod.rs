@@ -5,6 +5,7 @@
 //! grant's highest offer is above this one's. No client's clock plays a part.
 
 mod acquire;
+mod renewing;
 mod round;
 mod status;
 
@@ -15,6 +16,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
+use self::renewing::Renewing;
 use self::round::{Ballot, Progress, Round};
 use super::{Acquire, Answer, Answers, Batch, Release, Renew, Renewal, Store};
 use crate::claim::{Claim, Terms};
@@ -54,6 +56,8 @@ pub(crate) struct Quorum<V> {
     /// For each node, whether its last answer was a failure.
     failing: Arc<[AtomicBool]>,
     random: Mutex<fastrand::Rng>,
+    /// Shared with the client's other driver, which sends the releases.
+    renewing: Arc<Renewing>,
 }
 
 impl<V: Voter> Quorum<V> {
@@ -62,6 +66,7 @@ impl<V: Voter> Quorum<V> {
             failing: nodes.iter().map(|_| AtomicBool::new(false)).collect(),
             nodes,
             random: Mutex::new(random),
+            renewing: Arc::default(),
         }
     }
 
@@ -88,6 +93,7 @@ impl<V: Voter> Quorum<V> {
 
     async fn renew_all(&self, claims: &[Renew]) -> Vec<Result<Renewal>> {
         let is = |wanted| move |renewal: &Renewal| *renewal == wanted;
+        self.renewing.start(claims);
         let mut round = self
             .start_round(claims.to_vec(), |node, claims| async move { node.renew(&claims).await });
         round
@@ -98,14 +104,16 @@ impl<V: Voter> Quorum<V> {
             })
             .await;
         let mut below_quorum = Vec::new();
-        let outcome = |call| {
-            let votes = round.votes(call);
+        let outcome = |call: usize| {
+            let (votes, is_wanted) = (round.votes(call), self.renewing.end(&claims[call].claim));
             if votes.count(is(Renewal::Revoked)) > 0 {
                 Ok(Renewal::Revoked)
             } else if votes.has_quorum(is(Renewal::Renewed)) {
                 Ok(Renewal::Renewed)
             } else if votes.has_quorum(is(Renewal::Gone)) {
                 Ok(Renewal::Gone)
+            } else if !is_wanted {
+                Err(Error::unavailable("the renewal crossed the claim's release"))
             } else {
                 votes.check_quorum_answered()?;
                 // The outcome of `reacquire` replaces this one below.
@@ -181,7 +189,8 @@ impl<V: Voter> Store for Quorum<V> {
     fn clone_unconnected(&self) -> Option<Arc<dyn Store>> {
         let nodes =
             self.nodes.iter().map(|node| Arc::new(Voter::clone_unconnected(&**node))).collect();
-        Some(Arc::new(Self::new(nodes, self.random.lock().fork())))
+        let clone = Self::new(nodes, self.random.lock().fork());
+        Some(Arc::new(Self { renewing: self.renewing.clone(), ..clone }))
     }
 
     fn connect(&self) -> BoxFuture<'_, Result<()>> {
