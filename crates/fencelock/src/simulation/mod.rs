@@ -5,6 +5,7 @@
 //!
 //! `FENCELOCK_SEEDS=7` or `FENCELOCK_SEEDS=0..100000` picks the seeds.
 
+mod crossed_release;
 mod faults;
 mod late_renewal;
 mod link;
