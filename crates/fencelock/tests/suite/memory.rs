@@ -29,6 +29,17 @@ async fn free_names_are_taken_in_one_batch() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_later_name_of_that_batch_is_given_back_at_once_if_an_earlier_one_is_busy() {
+    let store = MemoryStore::new();
+    let (ours, theirs) = (store.connect().unwrap(), store.connect().unwrap());
+    let _first = theirs.lock("a").await.unwrap();
+    let _both = tokio::spawn(ours.lock_all(["a", "b"]).into_future());
+    tokio::time::sleep(Duration::from_millis(10)).await;
+    assert_eq!(theirs.status("a").await.unwrap().waiting, 1);
+    assert!(theirs.lock("b").try_now().await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_lock_is_kept_through_an_hour_of_paused_time() {
     let store = MemoryStore::new();
     let guard = store.connect().unwrap().lock("job").await.unwrap();
