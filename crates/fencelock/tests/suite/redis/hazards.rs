@@ -173,13 +173,19 @@ fn a_guard_dropped_as_the_program_ends_is_released() {
 /// Redis 7.0 deletes a key that was written a moment ago if the clock steps back during the script.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_clock_that_steps_back_during_a_grant_loses_no_lock() {
+    // A batch of exclusive locks takes the script's fast path, and one with a reader does not.
+    tokio::join!(lock_while_the_clock_steps_back(0), lock_while_the_clock_steps_back(100));
+}
+
+async fn lock_while_the_clock_steps_back(readers: usize) {
     let clock = Clock::offset_by(0.0);
     let evicting = "maxmemory 100mb\nmaxmemory-policy volatile-lru";
     let redis = Redis::builder().clock(&clock).config(evicting).start();
     let locks = client(&redis.url(), "").await;
     let cycles = (0..200).map(|task| {
         let request = locks.lock(task.to_string());
-        let (request, clock) = (if task % 2 == 0 { request.shared() } else { request }, &clock);
+        let is_reader = task % 2 == 0 && task / 2 < readers;
+        let (request, clock) = (if is_reader { request.shared() } else { request }, &clock);
         async move {
             while clock.offset() > -6000.0 {
                 let released = request.clone().await.unwrap().release().await;

@@ -136,9 +136,12 @@ if first_token then
       call('HSET', key, 'mode', 'write', 'fencelock', header, id, record)
       call('PEXPIRE', key, ttl)
     end
-    if lists then list_lock(key, ttl, now) end
   end
-  if lists then sweep_record(now, calls + 8) end
+  -- The listing comes last, as a lock that was listed before that error would count as evicted.
+  if lists then
+    for i = done + 1, calls do list_lock(KEYS[locks + i], ttl, now) end
+    sweep_record(now, calls + 8)
+  end
   return {first_token + 0, token_count}
 end
 
