@@ -6,6 +6,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -65,6 +66,8 @@ struct OpenFiles {
     inode: Option<Inode>,
     /// It is set once the connection is known to be in WAL mode.
     side_inodes: OnceLock<[Option<Inode>; 2]>,
+    /// Whether the connection has been dropped. If it is the last, SQLite deletes the side files.
+    is_closing: AtomicBool,
 }
 
 /// The connections of this process. SQLite gives a new one the `-shm` file that the others have open,
@@ -73,21 +76,32 @@ static CONNECTIONS: Mutex<Vec<Weak<OpenFiles>>> = Mutex::new(Vec::new());
 
 impl OpenFiles {
     /// Fails if side files that this process has open have been replaced, or if those of `client`
-    /// have been deleted.
-    fn register(client: ClientId, path: &Path, side_files: &SideFiles) -> Result<Arc<Self>> {
+    /// have been deleted. It is only a conflict if the connection that has them is closing.
+    fn register(
+        client: ClientId,
+        path: &Path,
+        side_files: &SideFiles,
+    ) -> Result<Arc<Self>, Failure> {
         let (inode, mut connections) = (inode(path), CONNECTIONS.lock());
         let pid = std::process::id();
         connections.retain(|other| other.upgrade().is_some_and(|other| other.pid == pid));
         for other in connections.iter().filter_map(Weak::upgrade).filter(|it| it.inode == inode) {
-            if let Some(side_file) = side_files.replaced_since(&other) {
-                return Err(replaced(side_file).and("if this error lasts, restart the process"));
-            }
-            // As on a full server, the client can go on with the connections that it has.
-            if other.client == client && other.side_inodes.get().is_some() && !side_files.exist() {
-                return Err(Error::unavailable(lost_side_files(path)).overloaded());
-            }
+            let error = if let Some(side_file) = side_files.replaced_since(&other) {
+                replaced(side_file).and("if this error lasts, restart the process")
+            } else if other.client == client
+                && other.side_inodes.get().is_some()
+                && !side_files.exist()
+            {
+                // As on a full server, the client can go on with the connections that it has.
+                Error::unavailable(lost_side_files(path)).overloaded()
+            } else {
+                continue;
+            };
+            let is_closing = other.is_closing.load(Ordering::SeqCst);
+            return Err(if is_closing { Failure::Conflict } else { error.into() });
         }
-        let open = Arc::new(Self { client, pid, inode, side_inodes: OnceLock::new() });
+        let (side_inodes, is_closing) = (OnceLock::new(), AtomicBool::new(false));
+        let open = Arc::new(Self { client, pid, inode, side_inodes, is_closing });
         connections.push(Arc::downgrade(&open));
         Ok(open)
     }
@@ -170,6 +184,12 @@ impl FileConnection {
             return Ok(false);
         }
         self.side_files.replaced_since(&self.open).map_or(Ok(true), |it| Err(replaced(it).into()))
+    }
+}
+
+impl Drop for FileConnection {
+    fn drop(&mut self) {
+        self.open.is_closing.store(true, Ordering::SeqCst);
     }
 }
 

@@ -93,3 +93,15 @@ async fn a_file_outside_wal_mode_is_shared_with_its_readers() {
     let rival = connect(&url(&db.file())).await.unwrap();
     assert_eq!(kind(rival.lock("job").try_now().await), ErrorKind::Busy);
 }
+
+/// The last connection to close deletes the side files, on a thread of its own.
+#[tokio::test(flavor = "multi_thread")]
+async fn side_files_that_a_closing_connection_deletes_do_not_count_as_lost() {
+    let open_and_close = async |db: Db| {
+        for _ in 0..15 {
+            let report = examine(&db.url_with(""), None).await.unwrap();
+            assert!(report.is_safe(), "{report:#?}");
+        }
+    };
+    futures_util::future::join_all([(); 8].map(|()| open_and_close(Db::sqlite()))).await;
+}
