@@ -76,7 +76,8 @@ static CONNECTIONS: Mutex<Vec<Weak<OpenFiles>>> = Mutex::new(Vec::new());
 
 impl OpenFiles {
     /// Fails if side files that this process has open have been replaced, or if those of `client`
-    /// have been deleted. It is only a conflict if the connection that has them is closing.
+    /// have been deleted. If the connection that has them is closing, the failure is a conflict, so
+    /// that the caller tries again once it has closed.
     fn register(
         client: ClientId,
         path: &Path,

@@ -174,17 +174,17 @@ fn a_guard_dropped_as_the_program_ends_is_released() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_clock_that_steps_back_during_a_grant_loses_no_lock() {
     // A batch of exclusive locks takes the script's fast path, and one with a reader does not.
-    tokio::join!(lock_while_the_clock_steps_back(0), lock_while_the_clock_steps_back(100));
+    tokio::join!(lock_while_the_clock_steps_back(false), lock_while_the_clock_steps_back(true));
 }
 
-async fn lock_while_the_clock_steps_back(readers: usize) {
+async fn lock_while_the_clock_steps_back(has_readers: bool) {
     let clock = Clock::offset_by(0.0);
     let evicting = "maxmemory 100mb\nmaxmemory-policy volatile-lru";
     let redis = Redis::builder().clock(&clock).config(evicting).start();
     let locks = client(&redis.url(), "").await;
     let cycles = (0..200).map(|task| {
         let request = locks.lock(task.to_string());
-        let is_reader = task % 2 == 0 && task / 2 < readers;
+        let is_reader = has_readers && task % 2 == 0;
         let (request, clock) = (if is_reader { request.shared() } else { request }, &clock);
         async move {
             while clock.offset() > -6000.0 {

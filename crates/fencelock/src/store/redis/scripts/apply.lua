@@ -137,7 +137,8 @@ if first_token then
       call('PEXPIRE', key, ttl)
     end
   end
-  -- The listing comes last, as a lock that was listed before that error would count as evicted.
+  -- The locks are listed only once all are written. If the loop above failed after listing a key
+  -- that has vanished, that key would count as evicted.
   if lists then
     for i = done + 1, calls do list_lock(KEYS[locks + i], ttl, now) end
     sweep_record(now, calls + 8)
